@@ -1,0 +1,1 @@
+"""Compiling, loading, allocating and launching: all that differs by vendor on the host."""

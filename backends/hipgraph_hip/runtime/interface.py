@@ -1,0 +1,65 @@
+"""What each vendor's runtime provides. Every failure is a BackendError that names its cause."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from hipgraph.device import Device
+from hipgraph_hip.target import Target
+
+
+class Geometry(NamedTuple):
+    """Grids and blocks are one-dimensional."""
+
+    blocks: int
+    threads: int
+    shared_memory: int = 0
+    """Bytes of dynamic shared memory (LDS)."""
+
+
+Enqueue: TypeAlias = Callable[[int, int], None]
+"""Launches a kernel, given the address of its `void* kernelParams[]` and a stream. It runs on every call."""
+
+
+class Compiler(ABC):
+    """It needs no GPU."""
+
+    @abstractmethod
+    def identity(self, target: Target) -> str:
+        """Its name, version and options for `target`: all that, beside the source, decides the binary."""
+
+    @abstractmethod
+    def compile(self, source: str, target: Target) -> bytes:
+        """A loadable binary. Threads may call it at once. A failure's message carries the compiler's log."""
+
+
+class Gpu(Device):
+    name: str
+    target: Target
+
+    @abstractmethod
+    def load(self, binary: bytes, entry: str, geometry: Geometry) -> Enqueue:
+        """Loads a kernel. Its module is shared between equal binaries, and lives as long as the process."""
+
+    @abstractmethod
+    def time(self, enqueue_work: Callable[[int], None]) -> float:
+        """The seconds that the GPU spends on what `enqueue_work` queues on the stream that it is given."""
+
+
+class Runtime(ABC):
+    """Making one loads no library; using one does."""
+
+    @abstractmethod
+    def sees_gpu(self) -> bool:
+        """Whether the system shows one of this vendor's GPUs, judged without loading a library."""
+
+    @abstractmethod
+    def compiler(self) -> Compiler: ...
+
+    @abstractmethod
+    def gpu_count(self) -> int:
+        """At least 1: with no usable GPU, it raises and says how to get one."""
+
+    @abstractmethod
+    def gpu(self, ordinal: int | None) -> Gpu:
+        """That GPU, or the calling thread's current one. There is one object for each."""

@@ -1,0 +1,145 @@
+"""Any other array that speaks DLPack, and the arrays that hipgraph allocates itself."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from hipgraph import layout
+from hipgraph.arrays.kind import Description, Kind, element_type
+from hipgraph.arrays.numpy_arrays import NUMPY, empty
+from hipgraph.data_types import DataType
+from hipgraph.device import HOST, Allocation, Device, Location
+from hipgraph.errors import BindingError
+from hipgraph.layout import Dims, Strides
+from hipgraph.tensor import Tensor
+
+# DLPack's numbers for devices and for families of types.
+_DEVICE_TYPES = {"host": 1, "nvidia": 2, "amd": 10}
+_PINNED_OR_MANAGED = {3: "host", 11: "host", 13: "nvidia"}
+_VENDORS = {number: vendor for vendor, number in _DEVICE_TYPES.items()} | _PINNED_OR_MANAGED
+_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
+_READ_ONLY_FLAG = 1
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("family", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _DLVersioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _contents(capsule: object) -> tuple[_DLTensor, bool]:
+    """The tensor in a capsule, valid while the capsule lives, and whether it may be written."""
+    name = _capsule_name(capsule)
+    address = _capsule_address(capsule, name)
+    if name == b"dltensor":
+        return _DLTensor.from_address(address), True
+    versioned = _DLVersioned.from_address(address)
+    return versioned.tensor, not versioned.flags & _READ_ONLY_FLAG
+
+
+@dataclass(frozen=True, eq=False)
+class OwnArray:
+    """Memory that hipgraph allocated. Any library's `from_dlpack` takes it."""
+
+    description: Description
+    owner: object
+    device: Device | None = None
+
+    @classmethod
+    def on_device(cls, device: Device, dims: Dims, strides: Strides, data_type: DataType) -> Self:
+        memory = Allocation(device, layout.span(dims, strides) * data_type.size)
+        return cls(Description(memory.address, dims, strides, data_type, device.location), memory, device)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DEVICE_TYPES[self.description.location.vendor], self.description.location.ordinal
+
+    def __dlpack__(self, **_: object) -> object:
+        if self.device:
+            self.device.synchronize(0)
+        # NumPy makes the capsule and its deleter; only the device and the type need correcting.
+        data_type = self.description.data_type
+        capsule = self.description.as_numpy(self).view(f"u{data_type.size}").__dlpack__()
+        tensor, _writable = _contents(capsule)
+        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        tensor.family = next(code for code, name in _FAMILIES.items() if str(data_type).startswith(name))
+        return capsule
+
+
+class DLPackKind(Kind):
+    """DLPack has no current stream, so work goes to the default one, which producers order themselves with."""
+
+    def describe(self, array: Any) -> Description:
+        if isinstance(array, OwnArray):
+            return array.description
+        capsule = _export(array)
+        tensor, is_writable = _contents(capsule)
+        if tensor.device_type not in _VENDORS:
+            raise BindingError(f"the array is on DLPack device type {tensor.device_type}, which no backend uses")
+        vendor = _VENDORS[tensor.device_type]
+        family = _FAMILIES.get(tensor.family, f"DLPack type {tensor.family} of ")
+        dims = tuple(tensor.shape[: tensor.ndim])
+        return Description(
+            (tensor.data or 0) + tensor.byte_offset,
+            dims,
+            tuple(tensor.strides[: tensor.ndim]) if tensor.strides else layout.row_major(dims),
+            element_type(family if family == "bool" else f"{family}{tensor.bits * tensor.lanes}"),
+            HOST if vendor == "host" else Location(vendor, tensor.device_id),
+            is_writable,
+        )
+
+    def allocator(self, tensor: Tensor, like: Any, device: Device | None) -> Callable[[], tuple[Any, int]]:
+        def allocate() -> tuple[OwnArray, int]:
+            if device:
+                array = OwnArray.on_device(device, tensor.dims, tensor.strides, tensor.data_type)
+            else:
+                memory = empty(tensor)
+                array = OwnArray(NUMPY.describe(memory), memory)
+            return array, array.description.address
+
+        return allocate
+
+    def finished(self, result: OwnArray, like: Any) -> Any:
+        if hasattr(like, "__array_namespace__"):
+            return like.__array_namespace__().from_dlpack(result)
+        return result if result.device else result.owner
+
+
+def _export(array: Any) -> object:
+    try:
+        try:
+            return array.__dlpack__(max_version=(1, 0))
+        except TypeError:  # DLPack's own way to meet a producer from before version 1
+            return array.__dlpack__()
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise BindingError(f"{type(array).__name__} refused to share its memory: {error}") from None
+
+
+DLPACK = DLPackKind()

@@ -1,0 +1,76 @@
+"""What hipgraph needs to know about one library's arrays."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipgraph.data_types import DataType, as_data_type
+from hipgraph.device import Allocation, Device, Location
+from hipgraph.errors import BindingError, GraphError
+from hipgraph.layout import Dims, Strides
+from hipgraph.tensor import Tensor
+
+
+class Description(NamedTuple):
+    address: int
+    dims: Dims
+    strides: Strides
+    data_type: DataType
+    location: Location
+    is_writable: bool = True
+
+    def as_numpy(self, owner: object) -> NDArray[Any]:
+        """A view of the same memory, which keeps `owner` alive. Of a GPU array, only its layout may be read."""
+        size = self.data_type.size
+        interface = {
+            "version": 3,
+            "data": (self.address, not self.is_writable),
+            "shape": self.dims,
+            "strides": tuple(stride * size for stride in self.strides),
+            "typestr": f"u{size}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(self.data_type.numpy)
+
+
+class Kind(ABC):
+    @abstractmethod
+    def describe(self, array: Any) -> Description:
+        """Raises BindingError for an array that no tensor could describe."""
+
+    def inspect(self, array: Any) -> tuple[int, Hashable]:
+        """The address, and a key that is equal only for arrays that differ in nothing else. It runs on every call."""
+        description = self.describe(array)
+        return description.address, description[1:]
+
+    @abstractmethod
+    def allocator(self, tensor: Tensor, like: Any, device: Device | None) -> Callable[[], tuple[Any, int]]:
+        """A function that gives a new array for `tensor`, and its address, in the place where `like` lives."""
+
+    def finished(self, result: Any, like: Any) -> Any:
+        """What the caller gets for an array from `allocator`, once the work that fills it is queued."""
+        return result
+
+    def as_numpy(self, array: Any) -> NDArray[Any]:
+        """A view of a host array."""
+        return self.describe(array).as_numpy(array)
+
+    def current_stream(self, ordinal: int) -> int:
+        return 0
+
+    def workspace(self, size: int, device: Device, stream: int) -> tuple[object, int]:
+        """An owner and an address for memory that may be dropped as soon as its work is queued on `stream`."""
+        allocation = Allocation(device, size)
+        return allocation, allocation.address
+
+
+def element_type(dtype: object) -> DataType:
+    try:
+        return as_data_type(dtype)
+    except GraphError as error:
+        raise BindingError(f"the array's type {error}") from None

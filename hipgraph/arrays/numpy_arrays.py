@@ -1,0 +1,44 @@
+"""NumPy arrays, with `ml_dtypes` for the types that NumPy lacks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipgraph import layout
+from hipgraph.arrays.kind import Description, Kind, element_type
+from hipgraph.device import HOST, Device
+from hipgraph.errors import BackendError
+from hipgraph.tensor import Tensor
+
+
+class NumpyKind(Kind):
+    def describe(self, array: NDArray[Any]) -> Description:
+        data_type = element_type(array.dtype)
+        # Only `as_numpy` reaches a host array's elements, so a stride between two elements may be rounded.
+        strides = tuple(stride // data_type.size for stride in array.strides)
+        return Description(array.ctypes.data, array.shape, strides, data_type, HOST, array.flags.writeable)
+
+    def allocator(self, tensor: Tensor, like: Any, device: Device | None) -> Callable[[], tuple[Any, int]]:
+        def allocate() -> tuple[NDArray[Any], int]:
+            array = empty(tensor)
+            return array, array.ctypes.data
+
+        return allocate
+
+    def as_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(array)
+
+
+def empty(tensor: Tensor) -> NDArray[Any]:
+    """A new array with the dims, strides and type of `tensor`."""
+    dtype, count = tensor.data_type.numpy, layout.span(tensor.dims, tensor.strides)
+    try:
+        memory = np.empty(count, dtype)
+    except MemoryError:
+        raise BackendError(f"out of host memory: {tensor!r} needs {count * dtype.itemsize:,} bytes") from None
+    return np.ndarray(tensor.dims, dtype, memory, strides=[stride * dtype.itemsize for stride in tensor.strides])
+
+
+NUMPY = NumpyKind()

@@ -1,0 +1,75 @@
+"""PyTorch tensors. This module is imported only once one has been seen."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from hipgraph.arrays.kind import Description, Kind, element_type
+from hipgraph.device import HOST, Device, Location
+from hipgraph.errors import BackendError, BindingError
+from hipgraph.tensor import Tensor
+
+# PyTorch's ROCm build calls its GPUs "cuda" too.
+_VENDOR = "amd" if torch.version.hip else "nvidia"
+
+
+class TorchKind(Kind):
+    def describe(self, array: torch.Tensor) -> Description:
+        if array.device.type not in ("cpu", "cuda"):
+            raise BindingError(f"a PyTorch tensor must be on the CPU or a GPU, not on {array.device}")
+        address, _ = self.inspect(array)
+        if array.is_neg() or (address == 0 and array.numel()):
+            raise BindingError("this PyTorch tensor's values are not in its memory; pass tensor.clone()")
+        location = Location(_VENDOR, array.device.index) if array.is_cuda else HOST
+        return Description(address, tuple(array.shape), array.stride(), element_type(array.dtype), location)
+
+    def inspect(self, array: torch.Tensor) -> tuple[int, Hashable]:
+        try:
+            return array.data_ptr(), (array.shape, array.stride(), array.dtype, array.device, array.is_neg())
+        except RuntimeError as error:
+            raise BindingError(f"a PyTorch tensor must be dense and hold data: {error}") from None
+
+    def allocator(self, tensor: Tensor, like: torch.Tensor, device: Device | None) -> Callable[[], tuple[Any, int]]:
+        dims, strides, dtype, place = (
+            tensor.dims,
+            tensor.strides,
+            getattr(torch, str(tensor.data_type)),
+            like.device,
+        )
+
+        def allocate() -> tuple[torch.Tensor, int]:
+            try:
+                array = torch.empty_strided(dims, strides, dtype=dtype, device=place)
+            except RuntimeError as error:
+                raise BackendError(f"cannot allocate {tensor!r}: {error}") from None
+            return array, array.data_ptr()
+
+        return allocate
+
+    def current_stream(self, ordinal: int) -> int:
+        # What Triton and Inductor call. The public function builds a Stream, which costs more than a launch.
+        stream: int = torch._C._cuda_getCurrentRawStream(ordinal)
+        return stream
+
+    def workspace(self, size: int, device: Device, stream: int) -> tuple[object, int]:
+        ordinal = device.location.ordinal
+        if stream != self.current_stream(ordinal):
+            # PyTorch reuses memory in the order of the stream that was current when it was allocated.
+            other = (
+                torch.cuda.get_stream_from_external(stream, ordinal) if stream else torch.cuda.default_stream(ordinal)
+            )
+            with torch.cuda.stream(other):
+                return _bytes(size, ordinal)
+        return _bytes(size, ordinal)
+
+
+def _bytes(size: int, ordinal: int) -> tuple[torch.Tensor, int]:
+    try:
+        memory = torch.empty(size, dtype=torch.uint8, device=ordinal)
+    except RuntimeError as error:
+        raise BackendError(f"cannot allocate a workspace of {size:,} bytes: {error}") from None
+    return memory, memory.data_ptr()
+
+
+KIND = TorchKind()

@@ -1,0 +1,136 @@
+"""The backend protocol (provisional), and finding backends through the entry points `hipgraph.backends`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from hipgraph.data_types import Number
+from hipgraph.device import Device
+from hipgraph.errors import BackendError
+from hipgraph.layout import Strides
+from hipgraph.program import Program
+from hipgraph.tensor import Tensor
+
+GPU_BACKENDS = ("amd", "nvidia")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `Graph.compile`."""
+
+    device: int | None = None
+    fuse: bool = True
+    autotune: bool = False
+    tf32: bool = False
+
+
+class Kernel(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def source(self) -> str: ...
+
+
+class Executable(ABC):
+    """A compiled program. It holds no state that a run changes."""
+
+    kernels: Sequence[Kernel]
+    workspace_size: int
+
+    @abstractmethod
+    def explain(self) -> str:
+        """What was built, what fused, and why a fast path was not taken."""
+
+
+class HostExecutable(Executable):
+    @abstractmethod
+    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
+        """Fills `outputs`. Both are in the program's order, with the declared dims and types and any strides.
+
+        A runtime scalar is a one-element array. No output overlaps another array.
+        """
+
+
+class Placement(NamedTuple):
+    """How an array really lies in device memory."""
+
+    strides: Strides
+    alignment: int
+    """The largest power of two, up to 16, that divides its address."""
+
+
+class Launcher(Protocol):
+    """A program's kernels for one placement of its arrays."""
+
+    @property
+    def workspace_size(self) -> int: ...
+
+    def __call__(self, arguments: tuple[Number, ...], stream: int) -> None:
+        """Queues the kernels, without waiting for them.
+
+        `arguments` has each input's address (a runtime scalar's value), then each output's, then that of
+        a workspace aligned to 16 bytes.
+        """
+
+
+class DeviceExecutable(Executable):
+    device: Device
+
+    @abstractmethod
+    def specialize(self, placements: Mapping[Tensor, Placement], in_place: Sequence[tuple[Tensor, Tensor]]) -> Launcher:
+        """`placements` covers every array; `in_place` has the (output, input) pairs that are one array."""
+
+
+class Backend(ABC):
+    @abstractmethod
+    def describe(self) -> str:
+        """What it would run on. Raises BackendError, with the cause and the fix, if it cannot run here."""
+
+    @abstractmethod
+    def compile(self, program: Program, options: Options) -> HostExecutable | DeviceExecutable: ...
+
+    def sees_gpu(self) -> bool:
+        """Whether the system has a GPU of this backend's vendor, usable or not. It loads no library."""
+        return False
+
+
+@functools.cache
+def installed_backends() -> dict[str, metadata.EntryPoint]:
+    return {entry.name: entry for entry in metadata.entry_points(group="hipgraph.backends")}
+
+
+def load_backend(name: str) -> Backend:
+    installed = installed_backends()
+    if not isinstance(name, str) or name not in installed:
+        known = ", ".join(sorted(installed)) or "none, so install hipgraph with pip"
+        raise BackendError(f"there is no backend {name!r}; the installed ones are: {known}")
+    backend: Backend = installed[name].load()
+    return backend
+
+
+def resolve_backend(name: str) -> str:
+    """The backend that `name` stands for. Only "auto" is ever a choice."""
+    if name == "auto":
+        name = os.environ.get("HIPGRAPH_BACKEND") or "auto"
+    if name != "auto":
+        return name
+    candidates = {gpu: load_backend(gpu) for gpu in GPU_BACKENDS}
+    for gpu, backend in sorted(candidates.items(), key=lambda item: not item[1].sees_gpu()):
+        try:
+            backend.describe()
+        except BackendError as error:
+            if backend.sees_gpu():
+                warnings.warn(f"hipgraph sees a GPU that it cannot use: {error}", stacklevel=3)
+        else:
+            return gpu
+    return "cpu"

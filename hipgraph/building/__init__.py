@@ -1,0 +1,1 @@
+"""The insides of `Graph`: the draft that it records, the default types, and its op methods."""

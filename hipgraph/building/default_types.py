@@ -1,0 +1,70 @@
+"""The types that tensors and nodes get when the user names none. docs/numerics.md has the rules in prose."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from hipgraph.data_types import DataType, Number, fits_integer, widest_floating
+from hipgraph.program import Header
+from hipgraph.tensor import Tensor
+
+
+@dataclass
+class DefaultTypes:
+    header: Header
+    natural: dict[Tensor, DataType] = field(default_factory=dict)
+    """The natural type of each defaulted intermediate. Any other tensor's is its own."""
+
+    def natural_of(self, tensor: Tensor) -> DataType:
+        return self.natural.get(tensor, tensor.data_type)
+
+    def compute(self, operands: Sequence[Tensor | Number], *, has_integer_form: bool) -> DataType:
+        """A node's compute type. The graph's default applies only to its own kind of arithmetic."""
+        types = {x.data_type if isinstance(x, Tensor) else _least_type(x) for x in operands}
+        default = self.header.compute_data_type
+        if has_integer_form and not any(data_type.is_floating for data_type in types):
+            return DataType.INT64 if DataType.INT64 in (*types, default) else DataType.INT32
+        if DataType.DOUBLE in types:
+            return DataType.DOUBLE
+        return default if default and default.is_floating else DataType.FLOAT
+
+    def intermediate(self, computed: DataType) -> DataType:
+        return _floating_override(self.header.intermediate_data_type, computed)
+
+    def natural_result(self, computed: DataType, *tiers: Sequence[Tensor]) -> DataType:
+        """The widest natural type in the first tier of operands that has a floating one."""
+        if computed.is_floating:
+            for tier in tiers:
+                floating = [natural for natural in map(self.natural_of, tier) if natural.is_floating]
+                if floating:
+                    return widest_floating(floating)
+        return computed
+
+    def output(self, tensor: Tensor) -> DataType:
+        if tensor not in self.natural:
+            return tensor.data_type
+        return _floating_override(self.header.io_data_type, self.natural[tensor])
+
+    def matrix_operand(self, operand: Tensor, partner: Tensor) -> DataType:
+        """The type in which `operand` enters a matmul, so that 16-bit models stay on the matrix units."""
+        if operand not in self.natural or not operand.data_type.is_floating:
+            return operand.data_type
+        own, other = self.natural[operand], self.natural_of(partner)
+        # Two defaulted 16-bit operands would otherwise trade types.
+        follows_partner = _is_16_bit(other) and not (partner in self.natural and _is_16_bit(own))
+        wanted = other if follows_partner else own
+        return wanted if wanted.size <= operand.data_type.size else operand.data_type
+
+
+def _least_type(number: Number) -> DataType:
+    if isinstance(number, float) or not fits_integer(number, DataType.INT64):
+        return DataType.FLOAT
+    return DataType.INT32 if fits_integer(number, DataType.INT32) else DataType.INT64
+
+
+def _floating_override(default: DataType | None, data_type: DataType) -> DataType:
+    """Booleans and integers never narrow unasked, and nothing becomes one by default."""
+    return default if default and default.is_floating and data_type.is_floating else data_type
+
+
+def _is_16_bit(data_type: DataType) -> bool:
+    return data_type in (DataType.HALF, DataType.BFLOAT16)

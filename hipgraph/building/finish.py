@@ -1,0 +1,88 @@
+"""From a draft to a program: choosing the outputs, connecting them, and settling the uids."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import replace
+
+from hipgraph import layout
+from hipgraph.building.draft import Draft, copy_node
+from hipgraph.data_types import holds
+from hipgraph.layout import Strides
+from hipgraph.ops import Node, View
+from hipgraph.program import Program, with_tensors
+from hipgraph.tensor import Tensor
+
+
+def finish(draft: Draft) -> Program:
+    consumed = {tensor for node in draft.nodes for tensor in node.operands}
+    marks = draft.marks or _unconsumed_results(draft, consumed)
+    outputs_of = defaultdict(list)
+    for output, source in marks.items():
+        outputs_of[source].append(output)
+
+    tensors = draft.tensors | dict.fromkeys(marks)
+    rewired: dict[Node, list[Node]] = {}
+    copies = []
+    for source, outputs in outputs_of.items():
+        producer = draft.producers.get(source)
+        if producer is None or not source.is_virtual or isinstance(producer.op, View):
+            copies += [copy_node(source, output) for output in outputs]
+            continue
+        # A default type must not cost an output its precision; a type that the user named always applies.
+        is_defaulted = source in draft.types.natural
+        first = outputs[0]
+        if source not in consumed and len(outputs) == 1 and (is_defaulted or first.data_type is source.data_type):
+            del tensors[source]
+            rewired[producer] = [with_tensors(producer, {source: first})]
+            continue
+        origin = source
+        if is_defaulted and source.data_type.is_floating and not holds(source.data_type, producer.arithmetic_type):
+            origin = replace(source, name="", data_type=producer.arithmetic_type)
+            tensors[origin] = None
+            rewired[producer] = [with_tensors(producer, {source: origin}), copy_node(origin, source)]
+        copies += [copy_node(origin, output) for output in outputs]
+
+    nodes = [new for node in draft.nodes for new in rewired.get(node, [node])] + copies
+    settled = _settle_identities(list(tensors), marks)
+    # `t` binds the output of `g.output(t)`, unless it can be bound in its own right.
+    stand_ins = {source: outputs[0] for source, outputs in outputs_of.items() if source.is_virtual}
+    return Program(
+        draft.header,
+        tuple(settled.get(tensor, tensor) for tensor in tensors),
+        tuple(with_tensors(node, settled) for node in nodes),
+        {source: settled.get(output, output) for source, output in stand_ins.items()},
+    )
+
+
+def output_strides(draft: Draft, source: Tensor) -> Strides:
+    """Dense, in the order of `source`. A view is copied into row-major order, which is the point of copying it."""
+    producer = draft.producers.get(source)
+    if producer and isinstance(producer.op, View):
+        return layout.row_major(source.dims)
+    return layout.dense_like(source.dims, source.strides)
+
+
+def _unconsumed_results(draft: Draft, consumed: set[Tensor]) -> dict[Tensor, Tensor]:
+    results = [tensor for node in draft.nodes for tensor in node.outputs.values()]
+    if not all(tensor.is_virtual for tensor in results):
+        return {}  # a loaded graph has its outputs already
+    return {
+        replace(t, data_type=draft.types.output(t), strides=output_strides(draft, t), is_virtual=False): t
+        for t in results
+        if t not in consumed
+    }
+
+
+def _settle_identities(tensors: list[Tensor], marks: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+    """Replacements for the tensors whose uid or name went to another, inputs and outputs coming first."""
+    used = {tensor.uid for tensor in tensors}
+    free = (uid for uid in itertools.count() if uid not in used)
+    inherited = {source for output, source in marks.items() if source.name and output.name == source.name}
+    seen: set[int] = set()
+    settled = {}
+    for tensor in sorted(tensors, key=lambda tensor: tensor.is_virtual or tensor.is_constant):
+        if tensor.uid in seen or tensor in inherited:
+            uid = next(free) if tensor.uid in seen else tensor.uid
+            settled[tensor] = replace(tensor, uid=uid, name="" if tensor in inherited else tensor.name)
+        seen.add(tensor.uid)
+    return settled

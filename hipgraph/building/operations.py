@@ -1,0 +1,179 @@
+"""The builder's general op methods. Each turns what a user writes into a checked node in hipDNN's form."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypedDict, Unpack
+
+from hipgraph import habits, layout
+from hipgraph.building import arguments
+from hipgraph.building.draft import Draft, exact_compute_type
+from hipgraph.data_types import DataType, DataTypeLike, Number, as_number, round_number
+from hipgraph.errors import GraphError
+from hipgraph.layout import Dims, Strides
+from hipgraph.ops import Matmul, Op, Permute, Pointwise, PointwiseMode, Reshape, View
+from hipgraph.ops.node import node_label
+from hipgraph.ops.pointwise_modes import as_mode
+from hipgraph.tensor import Operand, Tensor
+
+
+class NodeOptions(TypedDict, total=False):
+    """The keywords that every op takes."""
+
+    name: str | None
+    """Names the node and its result."""
+    compute_data_type: DataTypeLike | None
+    """The least precision of its arithmetic."""
+    data_type: DataTypeLike | None
+    """The type of its result."""
+
+
+class PointwiseOptions(NodeOptions, total=False):
+    relu_lower_clip: float | None
+    relu_upper_clip: float | None
+    relu_lower_clip_slope: float | None
+    swish_beta: float | None
+    elu_alpha: float | None
+    softplus_beta: float | None
+    axis: int | None
+
+
+class Operations:
+    _draft: Draft
+
+    def matmul(self, a: Tensor, b: Tensor, **options: Unpack[NodeOptions]) -> Tensor:
+        """`a @ b` for [..., M, K] and [..., K, N]. On each batch axis, one size must divide the other."""
+        draft, types = self._draft, self._draft.types
+        with draft.step(node_label("matmul", options.get("name"))):
+            dims = Matmul.result_dims(draft.own(a), draft.own(b))
+            operands = [self._matrix_operand(x, partner, len(dims)) for x, partner in ((a, b), (b, a))]
+            compute = _named_compute(options) or types.compute(operands, has_integer_form=True)
+            natural = types.natural_result(compute, operands)
+            return self._add(Matmul(), operands, dims, layout.row_major(dims), compute, compute, natural, options)
+
+    def pointwise(self, *inputs: Operand, mode: PointwiseMode | str, **options: Unpack[PointwiseOptions]) -> Tensor:
+        """Applies `mode` to each element. Inputs broadcast as in NumPy, and a Python number is a constant."""
+        draft, types = self._draft, self._draft.types
+        mode = as_mode(mode)
+        with draft.step(node_label(str(mode), options.get("name"))):
+            Pointwise(mode).check_arity(len(inputs))
+            given = [draft.own(x) if (number := as_number(x)) is None else number for x in inputs]
+            dims = Pointwise.result_dims([x for x in given if isinstance(x, Tensor)])
+            op = _pointwise_op(mode, len(dims), options)
+            _check_mask_is_last(op, given)
+
+            # GEN_INDEX has no data operands, but its largest index must fit.
+            data = op.data_operands(given) or [max(dims) - 1]
+            compute = _named_compute(options) or types.compute(data, has_integer_form=op.has_integer_form)
+            operands = [x if isinstance(x, Tensor) else self._constant(x, compute) for x in given]
+            computed = DataType.BOOLEAN if _gives_boolean(op, given) else compute
+            natural = types.natural_result(computed, *_by_precedence(op.data_operands(operands), dims))
+            strides = next((x.strides for x in operands if x.dims == dims), layout.row_major(dims))
+            shared: Any = {key: value for key, value in options.items() if key in NodeOptions.__annotations__}
+            return self._add(op, operands, dims, layout.dense_like(dims, strides), compute, computed, natural, shared)
+
+    def reshape(self, x: Tensor, dims: Sequence[int], **options: Unpack[NodeOptions]) -> Tensor:
+        """A view of the elements of `x`, in logical row-major order, with other dims. One dim may be -1."""
+        with self._draft.step(node_label("reshape", options.get("name"))):
+            count = self._draft.own(x).element_count
+            wanted = arguments.integers(dims, "dims") or (1,)
+            known = -math.prod(wanted)
+            if wanted.count(-1) == 1 and known > 0 and count % known == 0:
+                wanted = tuple(count // known if dim == -1 else dim for dim in wanted)
+            return self._view(Reshape(wanted), x, options)
+
+    def permute(self, x: Tensor, axes: Sequence[int], **options: Unpack[NodeOptions]) -> Tensor:
+        """A view whose axis i is axis `axes[i]` of `x`."""
+        with self._draft.step(node_label("permute", options.get("name"))):
+            rank = len(self._draft.own(x).dims)
+            order = tuple(arguments.axis_of(axis, rank) for axis in arguments.integers(axes, "axes"))
+            return self._view(Permute(order), x, options)
+
+    def _view(self, op: View, x: Tensor, options: NodeOptions) -> Tensor:
+        draft = self._draft
+        dims = op.result_dims(x)
+        declared = arguments.optional_type(options.get("data_type"))
+        if declared not in (None, x.data_type):
+            x = draft.add_cast(x, declared)
+        strides = op.result_strides(x.dims, x.strides) or layout.row_major(dims)
+        compute = _named_compute(options) or exact_compute_type(x.data_type)
+        view = self._add(op, [x], dims, strides, compute, compute, compute, {**options, "data_type": x.data_type})
+        if declared is None and x in draft.types.natural:
+            draft.types.natural[view] = draft.types.natural[x]
+        return view
+
+    def _matrix_operand(self, x: Tensor, partner: Tensor, rank: int) -> Tensor:
+        data_type = self._draft.types.matrix_operand(x, partner)
+        if data_type is not x.data_type:
+            x = self._draft.add_cast(x, data_type)
+        # hipDNN's matmul wants operands of one rank.
+        return x if len(x.dims) == rank else self._view(Reshape(layout.with_rank(x.dims, rank)), x, {})
+
+    def _constant(self, number: Number, compute: DataType) -> Tensor:
+        data_type = DataType.FLOAT if compute is DataType.BOOLEAN else compute
+        try:
+            value = round_number(number, data_type)
+        except ValueError as error:
+            raise GraphError(f"a Python number takes the compute type, but {error}") from None
+        return self._draft.add_tensor(data_type, (1,), (1,), value=value)
+
+    def _add(
+        self,
+        op: Op,
+        operands: list[Tensor],
+        dims: Dims,
+        strides: Strides,
+        compute: DataType,
+        computed: DataType,
+        natural: DataType,
+        options: NodeOptions,
+    ) -> Tensor:
+        """Adds the node. Unless the user names a type, its result is an intermediate for a `computed` value."""
+        draft = self._draft
+        habits.refuse_keywords("it", [key for key in options if key not in NodeOptions.__annotations__])
+        declared = arguments.optional_type(options.get("data_type"))
+        data_type = declared or draft.types.intermediate(computed)
+        result = draft.add_tensor(data_type, dims, strides, name=options.get("name"), is_virtual=True)
+        if declared is None:
+            draft.types.natural[result] = natural
+        return draft.add_node(op, operands, result, compute, result.name)
+
+
+def _named_compute(options: NodeOptions) -> DataType | None:
+    return arguments.optional_type(options.get("compute_data_type"))
+
+
+def _pointwise_op(mode: PointwiseMode, rank: int, options: PointwiseOptions) -> Pointwise:
+    allowed = ["axis"] if mode is PointwiseMode.GEN_INDEX else list(mode.defaults)
+    parameters: dict[str, Any] = {}
+    for key, value in options.items():
+        if key in NodeOptions.__annotations__ or (value is None and key in PointwiseOptions.__annotations__):
+            continue
+        if key not in allowed:
+            raise GraphError(f"this mode has no parameter {key!r}; it takes {', '.join(allowed) or 'none'}")
+        if key == "axis":
+            parameters[key] = arguments.axis_of(value, rank)
+        elif (number := as_number(value)) is None:
+            raise GraphError(f"{key} must be a number, got {value!r}")
+        else:
+            parameters[key] = round_number(number, DataType.FLOAT)  # as a file holds it
+    return Pointwise(mode, **parameters)
+
+
+def _is_boolean(operand: Operand) -> bool:
+    return operand.data_type is DataType.BOOLEAN if isinstance(operand, Tensor) else isinstance(operand, bool)
+
+
+def _gives_boolean(op: Pointwise, operands: Sequence[Operand]) -> bool:
+    only_moves_values = op.mode in (PointwiseMode.IDENTITY, PointwiseMode.BINARY_SELECT)
+    return op.mode.is_predicate or (only_moves_values and all(map(_is_boolean, op.data_operands(operands))))
+
+
+def _check_mask_is_last(op: Pointwise, operands: Sequence[Operand]) -> None:
+    if op.mode is PointwiseMode.BINARY_SELECT and _is_boolean(operands[0]) and not _is_boolean(operands[2]):
+        raise GraphError(f"the mask comes last, got {operands[2]!r} there; g.where takes the mask first")
+
+
+def _by_precedence(operands: Sequence[Tensor], dims: Dims) -> list[Sequence[Tensor]]:
+    """Full-sized arrays decide the natural type; broadcast ones, then scalars, only if nothing else does."""
+    arrays = [operand for operand in operands if not operand.is_scalar]
+    return [[array for array in arrays if array.dims == dims], arrays, operands]

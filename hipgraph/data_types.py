@@ -1,0 +1,143 @@
+"""Element types, and how they relate."""
+
+from __future__ import annotations
+
+import enum
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from hipgraph.errors import GraphError
+
+Number: TypeAlias = bool | int | float
+DataTypeLike: TypeAlias = Any
+"""A `DataType`, a NumPy or PyTorch dtype, or the name of either."""
+
+
+class DataType(enum.Enum):
+    """An element type, with hipDNN's name and number."""
+
+    FLOAT = 1
+    HALF = 2
+    BFLOAT16 = 3
+    DOUBLE = 4
+    UINT8 = 5
+    INT32 = 6
+    INT8 = 7
+    INT64 = 15
+    BOOLEAN = 16
+
+    def __str__(self) -> str:
+        return _NAMES[self]
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return _NUMPY[self]
+
+    @property
+    def size(self) -> int:
+        """Bytes per element."""
+        return self.numpy.itemsize
+
+    @property
+    def is_floating(self) -> bool:
+        return self in _SIGNIFICAND_BITS
+
+    @property
+    def is_integer(self) -> bool:
+        return self.numpy.kind in "iu"
+
+
+_NUMPY: dict[DataType, np.dtype[Any]] = {
+    DataType.FLOAT: np.dtype(np.float32),
+    DataType.HALF: np.dtype(np.float16),
+    DataType.BFLOAT16: np.dtype(ml_dtypes.bfloat16),
+    DataType.DOUBLE: np.dtype(np.float64),
+    DataType.UINT8: np.dtype(np.uint8),
+    DataType.INT32: np.dtype(np.int32),
+    DataType.INT8: np.dtype(np.int8),
+    DataType.INT64: np.dtype(np.int64),
+    DataType.BOOLEAN: np.dtype(np.bool_),
+}
+_NAMES = {data_type: dtype.name for data_type, dtype in _NUMPY.items()}
+_SIGNIFICAND_BITS = {DataType.BFLOAT16: 8, DataType.HALF: 11, DataType.FLOAT: 24, DataType.DOUBLE: 53}
+_BY_NAME = {
+    **{name: data_type for data_type, name in _NAMES.items()},
+    **{data_type.name.lower(): data_type for data_type in DataType},
+    **{"fp64": DataType.DOUBLE, "fp32": DataType.FLOAT, "fp16": DataType.HALF, "bf16": DataType.BFLOAT16},
+}
+
+
+def as_data_type(spelling: DataTypeLike) -> DataType:
+    if isinstance(spelling, DataType):
+        return spelling
+    if isinstance(spelling, type) and issubclass(spelling, np.generic):
+        name = spelling.__name__
+    else:
+        name = str(spelling).removeprefix("torch.")
+    if name.lower() not in _BY_NAME:
+        raise GraphError(f"{spelling!r} is not a supported data type; use one of {', '.join(_NAMES.values())}")
+    return _BY_NAME[name.lower()]
+
+
+def holds(wide: DataType, narrow: DataType) -> bool:
+    """Whether every value of `narrow` is exactly a value of `wide`."""
+    if wide is narrow or narrow is DataType.BOOLEAN:
+        return True
+    if wide.is_floating and narrow.is_floating:
+        return wide.size > narrow.size
+    if wide.is_floating:
+        return _SIGNIFICAND_BITS[wide] >= 8 * narrow.size
+    return narrow.is_integer and wide.is_integer and wide.size > narrow.size
+
+
+def widest_floating(data_types: Iterable[DataType]) -> DataType:
+    """The narrowest floating type that holds all of `data_types`, or else the one that comes closest."""
+    wanted = set(data_types)
+    order = (DataType.HALF, DataType.BFLOAT16, DataType.FLOAT)
+    fitting = [wide for wide in order if all(holds(wide, narrow) for narrow in wanted)]
+    return fitting[0] if fitting else DataType.DOUBLE
+
+
+def as_number(value: object) -> Number | None:
+    """A Python or NumPy scalar as a Python number; None for anything else."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) else None
+
+
+def fits_integer(value: Number, data_type: DataType) -> bool:
+    low, high = (0, 1) if data_type is DataType.BOOLEAN else _integer_range(data_type)
+    return low <= value <= high and value == int(value)
+
+
+def _integer_range(data_type: DataType) -> tuple[int, int]:
+    limits = np.iinfo(data_type.numpy)
+    return limits.min, limits.max
+
+
+def round_number(value: Number, data_type: DataType) -> Number:
+    """`value` as `data_type` holds it. Raises ValueError if an integer or boolean type cannot."""
+    if not data_type.is_floating:
+        if not fits_integer(value, data_type):
+            raise ValueError(f"{value} is not a value of {data_type}")
+        return int(value) if data_type.is_integer else bool(value)
+    try:
+        value = float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+    if data_type is DataType.BFLOAT16 and 2.0**-126 <= abs(value) < 2.0**128:
+        # ml_dtypes goes through float32, which would round twice.
+        fraction, exponent = math.frexp(value)
+        bits = _SIGNIFICAND_BITS[data_type]
+        value = math.ldexp(round(math.ldexp(fraction, bits)), exponent - bits)
+    with np.errstate(over="ignore"):
+        return float(data_type.numpy.type(value))

@@ -1,0 +1,55 @@
+"""What the frontend needs from a GPU: its identity, its memory, and copies to and from the host."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+
+class Location(NamedTuple):
+    """Where an array lives."""
+
+    vendor: str
+    """"host", "amd" or "nvidia"."""
+    ordinal: int = 0
+
+    def __str__(self) -> str:
+        return "the host" if self == HOST else f"{self.vendor} GPU {self.ordinal}"
+
+
+HOST = Location("host")
+
+
+class Device(ABC):
+    """One GPU. Any thread may call any method, whichever GPU is current there. Failures raise BackendError."""
+
+    location: Location
+
+    @abstractmethod
+    def allocate(self, size: int) -> int:
+        """The address of `size` new bytes."""
+
+    @abstractmethod
+    def free(self, address: int) -> None:
+        """Waits for the work that is queued on the GPU, then frees."""
+
+    @abstractmethod
+    def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
+        """Copies after the stream's earlier work, and returns when the copy is done."""
+
+    @abstractmethod
+    def download(self, host_address: int, address: int, size: int, stream: int) -> None:
+        """Copies after the stream's earlier work, and returns when the copy is done."""
+
+    @abstractmethod
+    def synchronize(self, stream: int) -> None: ...
+
+
+class Allocation:
+    """Device memory that lives as long as this object."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self.address = device.allocate(size)
+        # At exit the driver may already be gone, and it frees everything itself.
+        weakref.finalize(self, device.free, self.address).atexit = False

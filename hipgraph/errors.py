@@ -1,0 +1,21 @@
+"""The errors that hipgraph raises. A message names the node or tensor, the rule, the values and the fix."""
+
+
+class HipGraphError(Exception):
+    """The base of every error that hipgraph raises."""
+
+
+class GraphError(HipGraphError):
+    """A tensor or node breaks a rule. Raised by the call that adds it."""
+
+
+class FormatError(HipGraphError):
+    """A file cannot be read or written, is damaged, or holds something that this version does not know."""
+
+
+class BindingError(HipGraphError):
+    """The arrays given to a plan do not fit its tensors."""
+
+
+class BackendError(HipGraphError):
+    """A backend is missing, or failed to compile, allocate or launch."""

@@ -1,0 +1,1 @@
+"""Graph files, in hipDNN's binary and JSON forms."""

@@ -1,0 +1,83 @@
+"""The plan: a compiled graph, ready to call."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from hipgraph.backend import DeviceExecutable, HostExecutable, Kernel
+from hipgraph.device import HOST
+from hipgraph.program import Program
+from hipgraph.running.checks import check_array, check_scalar
+from hipgraph.running.gpu import GpuRunner
+from hipgraph.running.host import HostRunner
+from hipgraph.running.runner import Runner
+from hipgraph.running.signature import Signature
+
+
+class Plan:
+    """Get one from `Graph.compile`. Threads, streams and device-graph captures can share it."""
+
+    def __init__(self, backend: str, program: Program, executable: HostExecutable | DeviceExecutable) -> None:
+        self._backend = backend
+        self._executable = executable
+        self._signature = Signature(program, bound={})
+        self._runner: Runner = (
+            HostRunner(program, HOST, executable)
+            if isinstance(executable, HostExecutable)
+            else GpuRunner(program, executable.device.location, executable)
+        )
+
+    def __call__(self, /, *arrays: Any, **arrays_by_name: Any) -> Any:
+        """Allocates and returns the output, or a tuple in the order of `Graph.outputs`.
+
+        Results are arrays of the inputs' kind, on their device. GPU arrays are used in place, on their
+        library's current stream, and nothing waits for the GPU.
+        """
+        outputs = self._runner.call(self._signature.of_call(arrays, arrays_by_name))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def execute(self, arrays: Mapping[Any, Any], *, stream: Any = None, workspace: Any = None) -> None:
+        """Writes into the caller's output arrays. `arrays` is keyed by tensor, name or uid.
+
+        On a GPU, `stream` replaces the current one, and `workspace` is an array of at least
+        `workspace_size` bytes to use in place of one from the arrays' allocator.
+        """
+        self._runner.execute(*self._signature.of_execute(arrays), stream, workspace)
+
+    def bind(self, /, **arrays: Any) -> Plan:
+        """A plan with these inputs fixed. A GPU array is used in place; a host array is copied, once."""
+        signature, runner = self._signature, self._runner
+        bound = dict(signature.bound)
+        for name, array in arrays.items():
+            tensor = signature.free_input(name)
+            if tensor.is_runtime_scalar:
+                bound[tensor] = check_scalar(tensor, array)
+            else:
+                check_array(tensor, array, runner.location)
+                bound[tensor] = runner.keep(tensor, array)
+        plan = copy.copy(self)
+        plan._signature = Signature(signature.program, bound)
+        return plan
+
+    @property
+    def backend(self) -> str:
+        return self._backend
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """What a call runs, in order, each with a `name` and a `source`."""
+        return tuple(self._executable.kernels)
+
+    @property
+    def workspace_size(self) -> int:
+        """The bytes of GPU memory that a call needs for its intermediates."""
+        return self._executable.workspace_size
+
+    def explain(self) -> str:
+        """What was built, what fused, and why a fast path was not taken."""
+        return self._executable.explain()
+
+    def __repr__(self) -> str:
+        return f"<plan for {self.backend}: {len(self.kernels)} kernels, {self.workspace_size:,} bytes of workspace>"

@@ -1,0 +1,59 @@
+"""Checking a caller's arrays and numbers against their tensors."""
+
+from typing import Any
+
+from hipgraph import arrays, layout
+from hipgraph.arrays import Description
+from hipgraph.data_types import Number, as_number, round_number
+from hipgraph.device import HOST, Location
+from hipgraph.errors import BindingError
+from hipgraph.tensor import Tensor
+
+
+def check_array(tensor: Tensor, array: Any, location: Location, *, is_output: bool = False) -> Description:
+    """The array's description, if it can stand for `tensor` in a plan that runs at `location`."""
+    try:
+        found = arrays.describe(array)
+        if not found.dims:
+            found = found._replace(dims=(1,), strides=(1,))
+        _check(tensor, found, location, is_output)
+    except BindingError as error:
+        raise BindingError(f"{tensor.label}: {error}") from None
+    return found
+
+
+def _check(tensor: Tensor, found: Description, location: Location, is_output: bool) -> None:
+    if found.dims != tensor.dims:
+        raise BindingError(f"expected dims {list(tensor.dims)}, got {list(found.dims)}")
+    if found.data_type is not tensor.data_type:
+        raise BindingError(f"expected {tensor.data_type}, got {found.data_type}; convert the array")
+    if found.location not in (HOST, location):
+        fix = f"compile({found.location.vendor!r}, device={found.location.ordinal})"
+        raise BindingError(f"the array is on {found.location} and the plan on {location}; move it, or use {fix}")
+    if found.location != HOST and found.address % tensor.data_type.size:
+        raise BindingError(f"the address {found.address:#x} is not aligned to one {tensor.data_type} element")
+    if is_output and not found.is_writable:
+        raise BindingError("the output array is read-only")
+    if is_output and layout.may_overlap_itself(found.dims, found.strides):
+        raise BindingError(f"the output array's strides {list(found.strides)} make its elements overlap")
+
+
+def check_scalar(tensor: Tensor, value: Any) -> Number:
+    """A runtime scalar's value, in its type. A host array of one element will do for a number."""
+    try:
+        number = as_number(value)
+        if number is None:
+            number = _only_element(value)
+        return round_number(number, tensor.data_type)
+    except (BindingError, ValueError) as error:
+        raise BindingError(f"{tensor.label} takes a number, but {error}") from None
+
+
+def _only_element(value: Any) -> Number:
+    if not hasattr(value, "__dlpack__"):
+        raise BindingError(f"got {type(value).__name__}")
+    found = arrays.describe(value)
+    if found.location != HOST or set(found.dims) - {1}:
+        raise BindingError(f"got an array of dims {list(found.dims)} on {found.location}")
+    number: Number = found.as_numpy(value).item()
+    return number

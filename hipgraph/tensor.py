@@ -1,0 +1,141 @@
+"""The tensor: an immutable description of one value in a graph."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
+
+from hipgraph import habits, layout
+from hipgraph.data_types import DataType, Number
+from hipgraph.errors import GraphError
+from hipgraph.layout import Dims, Strides
+
+if TYPE_CHECKING:
+    from hipgraph.graph import Graph
+
+_INT64_LIMIT = 1 << 63  # uids, dims and strides are int64 in a file
+DEFAULT_ALIGNMENT = 16
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """A value in a graph. Get one from a `Graph`; it holds no data."""
+
+    uid: int
+    name: str
+    data_type: DataType
+    dims: Dims
+    strides: Strides
+    is_virtual: bool = False
+    """An intermediate, which the caller never sees."""
+    is_runtime_scalar: bool = False
+    """A number passed at each call."""
+    value: Number | None = None
+    """A constant's value, or a runtime scalar's default."""
+    alignment: int = DEFAULT_ALIGNMENT
+    """The byte alignment that a file promises. Plans look at the real address."""
+    _owner: Graph | None = field(default=None, kw_only=True)
+
+    # Makes `numpy_scalar * tensor` come to __rmul__.
+    __array_ufunc__ = None
+
+    def __post_init__(self) -> None:
+        problem = self._broken_rule()
+        if problem:
+            raise GraphError(f"{self.label}: {problem}")
+
+    def _broken_rule(self) -> str | None:
+        dims, strides = list(self.dims), list(self.strides)
+        if not -_INT64_LIMIT <= self.uid < _INT64_LIMIT:
+            return f"a uid must fit in 64 bits, got {self.uid}"
+        if not dims or min(dims) < 1:
+            return f"a tensor needs at least one dim and every dim must be positive, got {dims}"
+        if len(strides) != len(dims):
+            return f"dims {dims} need {len(dims)} strides, got {strides}"
+        if min(strides) < 0:
+            return f"strides cannot be negative, got {strides}"
+        reach = max(self.element_count, layout.span(self.dims, self.strides), *strides)
+        if reach * self.data_type.size >= _INT64_LIMIT:
+            return f"dims {dims} with strides {strides} do not fit in a 64-bit address space"
+        if self.is_scalar and (self.element_count != 1 or self.is_virtual):
+            return f"a constant or runtime scalar has one element and is not virtual, got dims {dims}"
+        return None
+
+    @property
+    def element_count(self) -> int:
+        return math.prod(self.dims)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.value is not None and not self.is_runtime_scalar
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it is passed by value: a constant or a runtime scalar."""
+        return self.value is not None or self.is_runtime_scalar
+
+    @property
+    def label(self) -> str:
+        """How messages refer to it."""
+        return f"tensor {self.name!r}" if self.name else f"tensor {self.uid}"
+
+    def __repr__(self) -> str:
+        return f"<{self.label}: {self.data_type} {list(self.dims)}>"
+
+    @property
+    def _graph(self) -> Graph:
+        if self._owner is None:
+            raise GraphError(f"{self.label} belongs to no graph; make tensors with Graph.tensor")
+        return self._owner
+
+    @property
+    def T(self) -> Tensor:
+        """A view with the axes reversed."""
+        return self._graph.permute(self, range(len(self.dims))[::-1])
+
+    @property
+    def mT(self) -> Tensor:
+        """A view with the last two axes swapped."""
+        rank = len(self.dims)
+        if rank < 2:
+            raise GraphError(f"mT swaps the last two axes, but {self.label} has dims {list(self.dims)}")
+        return self._graph.permute(self, [*range(rank - 2), rank - 1, rank - 2])
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return self._graph.matmul(self, other)
+
+    def __neg__(self) -> Tensor:
+        return self._graph.neg(self)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return self._graph.add(self, other)
+
+    def __radd__(self, other: Number) -> Tensor:
+        return self._graph.add(other, self)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return self._graph.sub(self, other)
+
+    def __rsub__(self, other: Number) -> Tensor:
+        return self._graph.sub(other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return self._graph.mul(self, other)
+
+    def __rmul__(self, other: Number) -> Tensor:
+        return self._graph.mul(other, self)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return self._graph.div(self, other)
+
+    def __rtruediv__(self, other: Number) -> Tensor:
+        return self._graph.div(other, self)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            habits.refuse_attribute("Tensor", name)
+
+
+Operand: TypeAlias = Tensor | Number
