@@ -1,0 +1,124 @@
+"""A node's op and tensors as the NodeAttributes union holds them. The op's declaration says how."""
+
+import dataclasses
+import enum
+import functools
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from hipgraph.errors import FormatError
+from hipgraph.format import binary_reader, binary_writer, constants, schema
+from hipgraph.format.schema import NODE_ATTRIBUTES, Record, Variant
+from hipgraph.ops import OPS, Node, Op
+
+_CUSTOM = "CustomOpAttributes"
+_OUR_PREFIX = "hipgraph."
+_HIPDNN_OPS = {op.table: op for op in OPS if op.table in NODE_ATTRIBUTES.members}
+_CUSTOM_OPS = {_OUR_PREFIX + op.kind: op for op in OPS if op.table not in NODE_ATTRIBUTES.members}
+
+
+class Application(NamedTuple):
+    """An op, with the uid at each of its ports."""
+
+    op: Op
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+
+class _Parameter(NamedTuple):
+    name: str
+    stored_as: str
+    enum_class: type[enum.Enum] | None
+    is_optional: bool
+
+
+def pack(node: Node) -> Variant:
+    op, table = node.op, schema.table(node.op.table)
+    values = {parameter.stored_as: getattr(op, parameter.name) for parameter in _parameters(type(op))}
+    record = table.record(**{name: _stored(value) for name, value in values.items() if value is not None})
+    if op.table in _HIPDNN_OPS:
+        uids = {_uid_field(port): tensor.uid for port, tensor in (*node.inputs.items(), *node.outputs.items())}
+        return Variant(op.table, record | uids)
+    custom = schema.table(_CUSTOM).record(
+        custom_op_id=_OUR_PREFIX + op.kind,
+        input_tensor_uids=tuple(tensor.uid for tensor in node.operands),
+        output_tensor_uids=tuple(node.outputs[port].uid for port in op.output_ports),
+        data=tuple(binary_writer.write(record, table)),
+    )
+    return Variant(_CUSTOM, custom)
+
+
+def unpack(attributes: Variant | None) -> Application:
+    if attributes is None:
+        raise FormatError("it has no attributes, so its op is unknown")
+    type_name, record = attributes
+    if type_name == _CUSTOM:
+        return _unpack_custom(record)
+    if type_name not in _HIPDNN_OPS:
+        raise FormatError(f"this version cannot run {type_name} nodes; of hipDNN's it has {', '.join(_HIPDNN_OPS)}")
+    op_class, rest = _HIPDNN_OPS[type_name], dict(record)
+    inputs, outputs = (
+        {port: uid for port in ports if (uid := rest.pop(_uid_field(port))) is not None}
+        for ports in (op_class.input_ports, op_class.output_ports)
+    )
+    return Application(_op(op_class, rest), inputs, outputs)
+
+
+def _unpack_custom(record: Record) -> Application:
+    op_id = record["custom_op_id"]
+    if op_id not in _CUSTOM_OPS:
+        raise FormatError(f"this version cannot run the custom op {op_id!r}; it has {', '.join(_CUSTOM_OPS)}")
+    op_class = _CUSTOM_OPS[op_id]
+    return Application(
+        _op(op_class, binary_reader.read(bytes(record["data"]), schema.table(op_class.table))),
+        _by_port(op_class.input_ports, record["input_tensor_uids"], f"inputs of {op_id}"),
+        _by_port(op_class.output_ports, record["output_tensor_uids"], f"outputs of {op_id}"),
+    )
+
+
+def _by_port(ports: Sequence[str], uids: Sequence[int], what: str) -> dict[str, int]:
+    if len(uids) != len(ports):
+        raise FormatError(f"the {what} are {', '.join(ports)}, got {len(uids)} uids")
+    return dict(zip(ports, uids, strict=True))
+
+
+def _op(op_class: type[Op], record: Record) -> Op:
+    rest = dict(record)
+    arguments = {p.name: _argument(p, rest.pop(p.stored_as)) for p in _parameters(op_class)}
+    for name, value in rest.items():
+        if value != schema.table(op_class.table).fields[name].default:
+            raise FormatError(f"it sets {name}, which this version does not support in {op_class.table}")
+    return op_class(**arguments)
+
+
+def _stored(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name
+    return constants.with_one_nan(value) if isinstance(value, float) else value
+
+
+def _argument(parameter: _Parameter, value: Any) -> Any:
+    if parameter.enum_class is None:
+        return value
+    # Our enums have no member for hipDNN's "not set".
+    is_unset = value.endswith(("UNSET", "NOT_SET"))
+    if value not in parameter.enum_class.__members__ and not (is_unset and parameter.is_optional):
+        raise FormatError(f"its {parameter.stored_as} is {value}, which this version cannot run")
+    return parameter.enum_class.__members__.get(value)
+
+
+@functools.cache
+def _parameters(op_class: type[Op]) -> list[_Parameter]:
+    hints = typing.get_type_hints(op_class)
+    parameters = []
+    for field in dataclasses.fields(op_class):
+        choices = typing.get_args(hints[field.name]) or (hints[field.name],)
+        enum_class: Any = next((choice for choice in choices if isinstance(choice, enum.EnumType)), None)
+        stored_as = field.metadata.get("stored_as", field.name)
+        parameters.append(_Parameter(field.name, stored_as, enum_class, type(None) in choices))
+    return parameters
+
+
+def _uid_field(port: str) -> str:
+    return f"{port}_tensor_uid"

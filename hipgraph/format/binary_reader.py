@@ -1,0 +1,146 @@
+"""From a FlatBuffer to a record. Nothing is read before it is verified, which Python's runtime does not do."""
+
+import struct
+from typing import Any
+
+from hipgraph.errors import FormatError
+from hipgraph.format.schema import (
+    SCALARS,
+    Array,
+    Enum,
+    Record,
+    Scalar,
+    String,
+    Struct,
+    Table,
+    Type,
+    Union,
+    Variant,
+    Vector,
+)
+
+_UBYTE, _USHORT, _INT, _UINT = (SCALARS[name] for name in ("ubyte", "ushort", "int", "uint"))
+# Offsets may share their targets, so a small buffer could stand for an enormous record.
+_MOST_GROWTH = 16
+_SPARE_BYTES = 1 << 16
+
+
+def read(data: bytes, root: Table) -> Record:
+    record: Record = _Reader(data).value(root, 0, root.name)
+    return record
+
+
+class _Reader:
+    """`at` is a position in the buffer, and `path` is how messages name what lies there."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._allowance = _MOST_GROWTH * len(data) + _SPARE_BYTES
+
+    def value(self, type_: Type | Array, at: int, path: str) -> Any:
+        match type_:
+            case Scalar():
+                return self._scalar(type_, at, path)
+            case Enum():
+                number = self._scalar(SCALARS["byte"], at, path)
+                if not 0 <= number < len(type_.members):
+                    raise FormatError(f"{path} is {number}, a {type_.name} that this version does not know")
+                return type_.members[number]
+            case String():
+                return self._string(self._follow(at, path), path)
+            case Vector():
+                return self._vector(type_.element, self._follow(at, path), path)
+            case Array():
+                return self._scalars(type_.element, at, type_.length, path)
+            case Struct():
+                return self._struct(type_, at, path)
+            case Table():
+                return self._table(type_, self._follow(at, path), path)
+        raise TypeError(f"{path}: a union can only be a table's field")
+
+    def _table(self, table: Table, at: int, path: str) -> Record:
+        vtable = at - self._scalar(_INT, at, path)
+        vtable_size = self._scalar(_USHORT, vtable, path)
+        if vtable_size < 4 or vtable_size % 2:
+            raise _damaged(path, f"has a vtable of {vtable_size} bytes")
+        offsets = self._scalars(_USHORT, vtable + 4, vtable_size // 2 - 2, path)
+        positions = {slot: at + offset for slot, offset in enumerate(offsets) if offset}
+        if (last := max(positions, default=-1)) >= table.slot_count:
+            raise FormatError(f"{path} sets slot {last} of {table.name}, a field that this version does not know")
+
+        record = table.record()
+        for name, field in table.fields.items():
+            if isinstance(field.type, Union):
+                tag_at, value_at = positions.get(field.slot - 1), positions.get(field.slot)
+                record[name] = self._variant(field.type, tag_at, value_at, f"{path}.{name}")
+            elif field.slot in positions:
+                record[name] = self.value(field.type, positions[field.slot], f"{path}.{name}")
+        return record
+
+    def _variant(self, union: Union, tag_at: int | None, at: int | None, path: str) -> Variant | None:
+        tag = 0 if tag_at is None else self._scalar(_UBYTE, tag_at, path)
+        if tag > len(union.members):
+            raise FormatError(f"{path} has the {union.name} tag {tag}, which this version does not know")
+        if bool(tag) != (at is not None):
+            raise _damaged(path, "has a tag but no value" if tag else "has a value but no tag")
+        if at is None:
+            return None
+        member = list(union.members.values())[tag - 1]
+        # In a union even a struct lies behind an offset.
+        at = self._follow(at, path) if isinstance(member, Struct) else at
+        return Variant(member.name, self.value(member, at, path))
+
+    def _struct(self, type_: Struct, at: int, path: str) -> Record:
+        self._claim(at, type_.size, type_.alignment, path)
+        record = {}
+        for name, field in type_.fields.items():
+            record[name] = self.value(field, at, path)
+            at += field.size
+        return record
+
+    def _vector(self, element: Scalar | Table, at: int, path: str) -> tuple[Any, ...]:
+        count = self._scalar(_UINT, at, path)
+        if isinstance(element, Scalar):
+            return self._scalars(element, at + 4, count, path)
+        self._claim(at + 4, 4 * count, 4, path)
+        return tuple(self.value(element, at + 4 + 4 * index, f"{path}[{index}]") for index in range(count))
+
+    def _string(self, at: int, path: str) -> str:
+        start, length = at + 4, self._scalar(_UINT, at, path)
+        self._claim(start, length + 1, 1, path)
+        if self._data[start + length]:
+            raise _damaged(path, "does not end in a zero byte")
+        try:
+            return self._data[start : start + length].decode()
+        except UnicodeDecodeError:
+            raise _damaged(path, "is not UTF-8") from None
+
+    def _follow(self, at: int, path: str) -> int:
+        offset: int = self._scalar(_UINT, at, path)
+        if not offset:
+            raise _damaged(path, "points at itself")
+        return at + offset
+
+    def _scalar(self, type_: Scalar, at: int, path: str) -> Any:
+        self._claim(at, type_.size, type_.size, path)
+        return type_.packing.unpack_from(self._data, at)[0]
+
+    def _scalars(self, type_: Scalar, at: int, count: int, path: str) -> tuple[Any, ...]:
+        # Writers do not align the place where an empty vector's elements would be.
+        self._claim(at, count * type_.size, type_.size if count else 1, path)
+        return struct.unpack_from(f"<{count}{type_.code}", self._data, at)
+
+    def _claim(self, at: int, size: int, alignment: int, path: str) -> None:
+        if at < 0 or at + size > len(self._data):
+            raise _damaged(path, f"lies at bytes {at} to {at + size}, outside the {len(self._data)} that there are")
+        if at % alignment:
+            raise _damaged(path, f"lies at byte {at}, which is not a multiple of {alignment}")
+        self._allowance -= size
+        if self._allowance < 0:
+            raise FormatError(
+                f"the buffer shares its parts so often that it decodes to over {_MOST_GROWTH} times its size"
+            )
+
+
+def _damaged(path: str, problem: str) -> FormatError:
+    return FormatError(f"the data is damaged, cut short or not a graph: {path} {problem}")

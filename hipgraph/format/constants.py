@@ -1,0 +1,42 @@
+"""A tensor's value as the TensorValue union holds it."""
+
+import math
+
+import numpy as np
+
+from hipgraph.data_types import DataType, Number, round_number
+from hipgraph.errors import FormatError
+from hipgraph.format.schema import Variant
+
+_RAW_BYTE = "Float8Value"
+_STRUCTS = {
+    DataType.FLOAT: "Float32Value",
+    DataType.HALF: "Float16Value",
+    DataType.BFLOAT16: "BFloat16Value",
+    DataType.DOUBLE: "Float64Value",
+    DataType.UINT8: _RAW_BYTE,
+    DataType.INT8: _RAW_BYTE,
+    DataType.INT32: "Int32Value",
+    DataType.INT64: "Int64Value",
+    DataType.BOOLEAN: "BoolValue",
+}
+
+
+def pack(value: Number, data_type: DataType) -> Variant:
+    if _STRUCTS[data_type] == _RAW_BYTE:
+        value = np.array(value, data_type.numpy).view(np.uint8).item()
+    return Variant(_STRUCTS[data_type], {"value": with_one_nan(value)})
+
+
+def unpack(constant: Variant, data_type: DataType) -> Number:
+    if constant.type_name != _STRUCTS[data_type]:
+        raise FormatError(f"a {data_type} value is stored as a {_STRUCTS[data_type]}, got a {constant.type_name}")
+    value = constant.record["value"]
+    if constant.type_name == _RAW_BYTE:
+        value = np.array(value, np.uint8).view(data_type.numpy).item()
+    return round_number(value, data_type)
+
+
+def with_one_nan(value: Number) -> Number:
+    """JSON cannot tell one NaN from another, and equal graphs must give equal bytes."""
+    return math.nan if math.isnan(value) else value

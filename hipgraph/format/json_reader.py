@@ -1,0 +1,215 @@
+"""From hipDNN's JSON, in today's spelling or an older one, to a graph's record.
+
+hipDNN ignores a key or an enum name that it does not know. Here either is an error, since it may change the result.
+"""
+
+import difflib
+import json
+import reprlib
+import struct
+import uuid
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from hipgraph.data_types import DataType, round_number
+from hipgraph.errors import FormatError
+from hipgraph.format.json_rules import GROUPS, NODE_RULES, OLD_GRAPH_NAMES, lists, spelling
+from hipgraph.format.schema import (
+    GRAPH,
+    NODE,
+    NODE_ATTRIBUTES,
+    TENSOR,
+    TENSOR_VALUE,
+    Array,
+    Enum,
+    Record,
+    Scalar,
+    String,
+    Struct,
+    Table,
+    Type,
+    Union,
+    Variant,
+    Vector,
+)
+
+_FLOAT_TYPES = {"float": DataType.FLOAT, "double": DataType.DOUBLE}
+_LARGEST_EXACT_FLOAT = 2**53
+
+
+def read(data: bytes) -> Record:
+    try:
+        given = _merged(_entries(_parse(data), "graph"), "graph", OLD_GRAPH_NAMES)
+        return _table(GRAPH, given, "graph", required=("tensors", "nodes"))
+    except RecursionError:
+        raise FormatError("the JSON is nested far deeper than any graph") from None
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return json.loads(data, object_pairs_hook=lambda pairs: _merged(pairs, "an object"))
+    except ValueError as error:
+        raise FormatError(f"it is neither a FlatBuffer nor valid JSON: {error}") from None
+
+
+def _tensor(entry: Any, path: str) -> Record:
+    given = dict(_entries(entry, path))
+    type_name, value = given.pop("value_type", None), given.pop("value", None)
+    tensor = _table(TENSOR, given, path, required=("uid", "data_type", "dims", "strides", "virtual"))
+    if type_name is not None or value is not None:
+        member = _member(TENSOR_VALUE, type_name, f"{path}.value_type")
+        tensor["value"] = Variant(member.name, _value(member, {"value": value}, path))
+    return tensor
+
+
+def _node(entry: Any, path: str) -> Record:
+    given = dict(_entries(entry, path))
+    table = _member(NODE_ATTRIBUTES, given.pop("type", None), f"{path}.type")
+    assert isinstance(table, Table)
+    rules = NODE_RULES[table.name]
+    # Older files put a field in another group than today's, or in two.
+    grouped = [pair for group in GROUPS for pair in _entries(given.pop(group, {}), f"{path}.{group}")]
+    node = _table(NODE, {name: given.pop(name) for name in NODE.fields if name in given}, path, required=())
+    given = _merged([*given.items(), *grouped], path, rules.old_names)
+
+    for name, field in table.fields.items():
+        value = given.get(name)
+        if value == -1 and lists(rules.minus_one_is_unset, name):
+            given[name] = None
+        elif isinstance(field.type, Enum) and lists(rules.numbered, name) and type(value) is int:
+            given[name] = dict(enumerate(field.type.members)).get(value, value)
+    omissible = f"{rules.may_omit} {rules.omit_default}"
+    required = [
+        name for name, field in table.fields.items() if field.default is not None and not lists(omissible, name)
+    ]
+    return node | {"attributes": Variant(table.name, _table(table, given, path, required))}
+
+
+def _table(table: Table, given: Mapping[str, Any], path: str, required: Iterable[str]) -> Record:
+    _check_keys(table, given, path, required)
+    values = {
+        name: _value(table.fields[name].type, value, f"{path}.{name}")
+        for name, value in given.items()
+        if value is not None
+    }
+    return table.record(**values)
+
+
+def _check_keys(type_: Table | Struct, given: Mapping[str, Any], path: str, required: Iterable[str]) -> None:
+    if missing := [name for name in required if given.get(name) is None]:
+        raise FormatError(f"{path} has no value for {', '.join(map(repr, missing))}, which a {type_.name} needs")
+    for name, value in given.items():
+        # Null is how hipDNN writes a field that is not set, so it loses nothing.
+        if name not in type_.fields and value is not None:
+            raise _unknown(f"{path} has the key", name, f"a field of {type_.name}", type_.fields)
+
+
+def _value(type_: Type | Array, value: Any, path: str) -> Any:
+    match type_:
+        case Scalar():
+            return _scalar(type_, value, path)
+        case Enum():
+            return _enum(type_, value, path)
+        case String():
+            return _string(value, path)
+        case Vector():
+            if not isinstance(value, list):
+                raise _expected("a list", value, path)
+            return tuple(_value(type_.element, item, f"{path}[{index}]") for index, item in enumerate(value))
+        case Struct(name="Uuid"):
+            return _uuid(value, path)
+        case Struct():
+            given = dict(_entries(value, path))
+            _check_keys(type_, given, path, type_.fields)
+            return {name: _value(field, given[name], f"{path}.{name}") for name, field in type_.fields.items()}
+        case Table(name=TENSOR.name):
+            return _tensor(value, path)
+        case Table(name=NODE.name):
+            return _node(value, path)
+    raise TypeError(f"{path} has no JSON form")
+
+
+def _scalar(type_: Scalar, value: Any, path: str) -> bool | int | float:
+    if type_.name == "bool":
+        if not isinstance(value, bool):
+            raise _expected("true or false", value, path)
+        return value
+    if type_.name in _FLOAT_TYPES:
+        number = float(value) if value in ("inf", "-inf", "nan") else value
+        if type(number) not in (int, float):
+            raise _expected('a number, "inf", "-inf" or "nan"', value, path)
+        return round_number(number, _FLOAT_TYPES[type_.name])
+    if isinstance(value, float) and value.is_integer() and abs(value) < _LARGEST_EXACT_FLOAT:
+        value = int(value)
+    if type(value) is not int:
+        raise _expected("an integer", value, path)
+    try:
+        type_.packing.pack(value)
+    except struct.error:
+        raise _expected(f"an integer that a {type_.name} can hold", value, path) from None
+    return value
+
+
+def _enum(enum: Enum, value: Any, path: str) -> str:
+    if not isinstance(value, str):
+        raise _expected(f"the name of a {enum.name}", value, path)
+    for member in enum.members:
+        if value.upper() in (member, spelling(enum, member).upper()):
+            return member
+    raise _unknown(f"{path} is", value, f"a {enum.name}", [spelling(enum, member) for member in enum.members])
+
+
+def _member(union: Union, name: Any, path: str) -> Table | Struct:
+    if not isinstance(name, str):
+        raise _expected(f"the name of a {union.name}", name, path)
+    for member in union.members.values():
+        if name.lower() == member.name.lower():
+            return member
+    raise _unknown(f"{path} is", name, f"a {union.name}", union.members)
+
+
+def _string(value: Any, path: str) -> str:
+    if not isinstance(value, str):
+        raise _expected("a string", value, path)
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise _expected("valid Unicode", value, path) from None
+    return value
+
+
+def _uuid(value: Any, path: str) -> Record:
+    try:
+        return {"bytes": tuple(uuid.UUID(_string(value, path)).bytes)}
+    except ValueError:
+        raise _expected("a UUID", value, path) from None
+
+
+def _entries(value: Any, path: str) -> list[tuple[str, Any]]:
+    if not isinstance(value, dict):
+        raise _expected("an object", value, path)
+    return list(value.items())
+
+
+def _merged(pairs: Iterable[tuple[str, Any]], path: str, old_names: Mapping[str, str] = {}) -> dict[str, Any]:
+    """The pairs without comments. A key may come twice only with one value."""
+    merged: dict[str, Any] = {}
+    for key, value in pairs:
+        name = old_names.get(key, key)
+        if not name.startswith("_") and merged.setdefault(name, value) is not value and merged[name] != value:
+            raise FormatError(f"{path} gives {name!r} two values, {_shown(merged[name])} and {_shown(value)}")
+    return merged
+
+
+def _expected(wanted: str, value: Any, path: str) -> FormatError:
+    return FormatError(f"{path} must be {wanted}, got {_shown(value)}")
+
+
+def _unknown(subject: str, name: str, kind: str, known: Collection[str]) -> FormatError:
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+    fix = f"; did you mean {close[0]!r}?" if close else ""
+    return FormatError(f"{subject} {name[:100]!r}, which is not {kind} that this version knows{fix}")
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value) if value is None or isinstance(value, bool) else reprlib.repr(value)

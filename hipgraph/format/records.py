@@ -1,0 +1,150 @@
+"""Between a program and the record of a graph. Whatever a record sets and a program cannot hold is refused."""
+
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from hipgraph.data_types import DataType
+from hipgraph.errors import FormatError, GraphError
+from hipgraph.format import attributes, constants
+from hipgraph.format.schema import GRAPH, NODE, TENSOR, Record
+from hipgraph.ops import Node
+from hipgraph.program import Header, Program
+from hipgraph.tensor import DEFAULT_ALIGNMENT, Tensor
+
+_UNSET = "UNSET"
+_DEFAULT_TYPES = ("io_data_type", "intermediate_data_type", "compute_data_type")
+_VERSION_PARTS = ("major", "minor", "patch")
+_NEWEST_API_VERSION = (1, 4, 0)
+
+
+def of_program(program: Program) -> Record:
+    header = program.header
+    return GRAPH.record(
+        name=header.name,
+        **{name: data_type.name for name in _DEFAULT_TYPES if (data_type := getattr(header, name))},
+        tensors=tuple(map(_tensor_record, program.tensors)),
+        nodes=tuple(map(_node_record, program.nodes)),
+        preferred_engine_id=header.preferred_engine_id,
+        min_required_engine_api_version=dict(zip(_VERSION_PARTS, max(map(_api_version, program.tensors)), strict=True)),
+        id=header.id and {"bytes": tuple(header.id.bytes)},
+    )
+
+
+def _tensor_record(tensor: Tensor) -> Record:
+    return TENSOR.record(
+        uid=tensor.uid,
+        name=tensor.name,
+        data_type=tensor.data_type.name,
+        strides=tensor.strides,
+        dims=tensor.dims,
+        virtual=tensor.is_virtual,
+        value=None if tensor.value is None else constants.pack(tensor.value, tensor.data_type),
+        is_runtime_pass_by_value=tensor.is_runtime_scalar,
+        alignment=tensor.alignment,
+    )
+
+
+def _node_record(node: Node) -> Record:
+    return NODE.record(name=node.name, compute_data_type=node.compute_data_type.name, attributes=attributes.pack(node))
+
+
+def _api_version(tensor: Tensor) -> tuple[int, int, int]:
+    """The first version of hipDNN's engine interface that can take `tensor`."""
+    if tensor.alignment != DEFAULT_ALIGNMENT:
+        return (1, 3, 0)
+    return (1, 2, 0) if tensor.is_runtime_scalar else (1, 0, 0)
+
+
+def as_program(graph: Record) -> Program:
+    _check_version(graph["min_required_engine_api_version"])
+    if graph["is_override_shape_enabled"]:
+        raise FormatError("it sets is_override_shape_enabled, but hipgraph runs only the shapes that a graph declares")
+    # The ops come first: a missing op tells more than a type that only that op would use.
+    places = [_place("node", index, node["name"]) for index, node in enumerate(graph["nodes"])]
+    applications = []
+    for place, node in zip(places, graph["nodes"], strict=True):
+        with _blaming(place):
+            applications.append(attributes.unpack(node["attributes"]))
+
+    header = _header(graph)
+    tensors = tuple(_tensor(tensor, header) for tensor in graph["tensors"])
+    by_uid = {tensor.uid: tensor for tensor in tensors}
+    if len(by_uid) < len(tensors):
+        repeated = next(tensor.uid for tensor in tensors if by_uid[tensor.uid] is not tensor)
+        raise FormatError(f"more than one tensor has the uid {repeated}")
+    nodes = []
+    for index, (node, (op, inputs, outputs)) in enumerate(zip(graph["nodes"], applications, strict=True)):
+        with _blaming(places[index]):
+            compute = _data_type(node["compute_data_type"]) or header.compute_data_type
+            if compute is None:
+                raise FormatError("neither it nor the graph has a compute_data_type")
+            ports = _tensors_at(inputs, by_uid), _tensors_at(outputs, by_uid)
+        with _blaming(f"node {index}"):
+            nodes.append(Node(op, *ports, compute, node["name"]))
+    return Program(header, tensors, tuple(nodes))
+
+
+def _check_version(record: Record | None) -> None:
+    if record and (version := tuple(record[part] for part in _VERSION_PARTS)) > _NEWEST_API_VERSION:
+        wanted, newest = (".".join(map(str, numbers)) for numbers in (version, _NEWEST_API_VERSION))
+        raise FormatError(f"its min_required_engine_api_version is {wanted}, but this version reads up to {newest}")
+
+
+def _header(graph: Record) -> Header:
+    types = {}
+    for name in _DEFAULT_TYPES:
+        with _blaming(f"the graph's {name}"):
+            types[name] = _data_type(graph[name])
+    graph_id = graph["id"] and uuid.UUID(bytes=bytes(graph["id"]["bytes"]))
+    return Header(graph["name"], **types, preferred_engine_id=graph["preferred_engine_id"], id=graph_id)
+
+
+def _tensor(record: Record, header: Header) -> Tensor:
+    with _blaming(_place("tensor", record["uid"], record["name"])):
+        for name in ("ragged_offset_tensor_uid", "ragged_offset_multiplier"):
+            if record[name] != TENSOR.fields[name].default:
+                raise FormatError(f"it sets {name}, but this version has no ragged tensors")
+        if record["alignment"] < 1:
+            raise FormatError(f"its alignment must be positive, got {record['alignment']}")
+        default = header.intermediate_data_type if record["virtual"] else header.io_data_type
+        data_type = _data_type(record["data_type"]) or default
+        if data_type is None:
+            raise FormatError("it has no data_type, and the graph has no default for it")
+        value = record["value"] and constants.unpack(record["value"], data_type)
+    return Tensor(
+        record["uid"],
+        record["name"],
+        data_type,
+        record["dims"],
+        record["strides"],
+        is_virtual=record["virtual"],
+        is_runtime_scalar=record["is_runtime_pass_by_value"],
+        value=value,
+        alignment=record["alignment"],
+    )
+
+
+def _tensors_at(uids: Mapping[str, int], by_uid: Mapping[int, Tensor]) -> dict[str, Tensor]:
+    for port, uid in uids.items():
+        if uid not in by_uid:
+            raise FormatError(f"its {port} is tensor {uid}, which the graph does not list")
+    return {port: by_uid[uid] for port, uid in uids.items()}
+
+
+def _data_type(name: str) -> DataType | None:
+    if name != _UNSET and name not in DataType.__members__:
+        raise FormatError(f"this version does not have the type {name.lower()}")
+    return DataType.__members__.get(name)
+
+
+def _place(kind: str, number: int, name: str) -> str:
+    return f"{kind} {number} ({name!r})" if name else f"{kind} {number}"
+
+
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (FormatError, GraphError) as error:
+        raise FormatError(f"{place}: {error}") from None
