@@ -1,0 +1,54 @@
+"""The values that the numerics contract allows, carried through a graph node by node as intervals.
+
+A tolerance on the output alone is either too loose or flaky wherever a graph cancels, rounds to a narrow
+type, or steps. An interval is wide at just those elements. A new op adds its rule to `_node_bounds`.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hipgraph.agreement import Bounds
+from hipgraph.ops import Matmul, Node, Pointwise, View
+from hipgraph.program import Program
+from hipgraph.tensor import Tensor
+from hipgraph_numpy.bounds.matmul import matmul_bounds
+from hipgraph_numpy.bounds.pointwise import pointwise_bounds
+from hipgraph_numpy.conversion import Array
+from hipgraph_numpy.evaluation import evaluate
+from hipgraph_numpy.steps import constants, dead_after
+
+
+def output_bounds(program: Program, inputs: Sequence[Array], *, tf32: bool) -> list[Bounds]:
+    given = constants(program) | dict(zip(program.inputs, inputs, strict=True))
+    known = {tensor: Bounds.exactly(array) for tensor, array in given.items()}
+    precise = _feeding_wide_outputs(program)
+    dead = dead_after([node] for node in program.live_nodes)
+    with np.errstate(all="ignore"):
+        for position, node in enumerate(program.live_nodes):
+            operands = [known[tensor] for tensor in node.operands]
+            known[node.result] = _node_bounds(node, operands, tf32=tf32, is_coarse=node.result not in precise)
+            for tensor in dead[position]:
+                if tensor.is_virtual:
+                    del known[tensor]
+    return [known[tensor] for tensor in program.outputs]
+
+
+def _node_bounds(node: Node, operands: Sequence[Bounds], *, tf32: bool, is_coarse: bool) -> Bounds:
+    match node.op:
+        case View():
+            bounds = operands[0].rearranged(lambda array: evaluate(node, [array], node.arithmetic_type))
+        case Matmul():
+            bounds = matmul_bounds(node, operands[0], operands[1], tf32=tf32)
+        case Pointwise():
+            bounds = pointwise_bounds(node, operands, is_coarse=is_coarse)
+    return bounds
+
+
+def _feeding_wide_outputs(program: Program) -> set[Tensor]:
+    """The tensors that some output of more than 16 bits depends on. Only the rest may be coarsely approximated."""
+    precise = {tensor for tensor in program.outputs if tensor.data_type.size > 2}
+    for node in reversed(program.live_nodes):
+        if node.result in precise:
+            precise.update(node.operands)
+    return precise

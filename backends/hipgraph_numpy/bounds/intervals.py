@@ -1,0 +1,107 @@
+"""Arithmetic on bounds that the rules of all ops share."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hipgraph.agreement import Bounds
+from hipgraph.data_types import DataType, as_data_type, holds
+from hipgraph.tensor import Tensor
+from hipgraph_numpy.blocks import Index, blocks
+from hipgraph_numpy.conversion import Array, convert
+
+LARGEST = float(np.finfo(np.float64).max)
+
+
+def hull(samples: Sequence[Array]) -> Bounds:
+    """The narrowest bounds that hold all of `samples`."""
+    low, high = (functools.reduce(extreme, samples) for extreme in (np.fmin, np.fmax))
+    return Bounds(low, high.view(), functools.reduce(np.logical_or, map(np.isnan, samples)))
+
+
+def image(function: Callable[..., Array], operands: Sequence[Bounds], knots: Sequence[Iterable[Any]]) -> Bounds:
+    """The bounds of a function that, in each operand, is monotonic between that operand's `knots`."""
+    if all(operand.is_exact for operand in operands):
+        return Bounds.exactly(function(*(operand.low for operand in operands)))
+    corners = itertools.product(*map(_samples, operands, knots))
+    return hull([function(*corner) for corner in corners])
+
+
+def _samples(x: Bounds, knots: Iterable[Any]) -> list[Array]:
+    if x.is_exact:
+        return [x.low]
+    samples = [x.low, x.high]
+    if x.low.dtype == np.float64 and (np.isinf(x.low).any() or np.isinf(x.high).any()):
+        knots = (*knots, -LARGEST, LARGEST)  # at infinity itself a function may be NaN, and not its limit
+    for knot in knots:
+        is_inside = (x.low <= knot) & (knot <= x.high)
+        if is_inside.any():
+            samples.append(np.where(is_inside, knot, x.low))
+    if x.may_be_nan.any():
+        samples.append(np.where(x.may_be_nan, np.nan, x.low))
+    return samples
+
+
+def magnitude(x: Bounds) -> Array:
+    return np.abs(x.low) if x.is_exact else np.maximum(-x.low, x.high)
+
+
+def widened(x: Bounds, relative: float, absolute: Array | float = 0.0) -> Bounds:
+    """Float64 bounds with room for an error. An infinite bound stays as it is."""
+    below, above = (np.fmin(relative * np.abs(end) + absolute, LARGEST) for end in (x.low, x.high))
+    return Bounds(x.low - below, x.high + above, x.may_be_nan)
+
+
+def unbounded_where(mask: Array, x: Bounds) -> Bounds:
+    """Allows any value of the type there, NaN included."""
+    if not mask.any():
+        return x
+    is_floating = x.low.dtype.kind == "f"
+    low, high = (-np.inf, np.inf) if is_floating else (np.iinfo(x.low.dtype).min, np.iinfo(x.low.dtype).max)
+    return Bounds(np.where(mask, low, x.low), np.where(mask, high, x.high), x.may_be_nan | (mask & is_floating))
+
+
+def converted(x: Bounds, data_type: DataType) -> Bounds:
+    if x.low.dtype == data_type.numpy:
+        return x
+    source, low = as_data_type(x.low.dtype), convert(x.low, data_type)
+    if x.is_exact:
+        return Bounds.exactly(low)
+    high, no_nan = convert(x.high, data_type), np.broadcast_to(False, low.shape)
+    if data_type.is_floating or source is DataType.BOOLEAN:
+        return Bounds(low, high, x.may_be_nan)
+    if data_type is DataType.BOOLEAN:
+        return Bounds(~((x.low <= 0) & (x.high >= 0)), low | high | x.may_be_nan, no_nan)
+    if source.is_floating:  # NaN becomes 0
+        low, high = np.where(x.may_be_nan, np.minimum(low, 0), low), np.where(x.may_be_nan, np.maximum(high, 0), high)
+        return Bounds(low, high, no_nan)
+    wraps_between = (x.low != x.high) & ((low != x.low) | (high != x.high))
+    return unbounded_where(wraps_between, Bounds(low, high, no_nan))
+
+
+def perhaps_rounded(x: Bounds, data_type: DataType) -> Bounds:
+    """Float64 bounds that hold `x` both as it is and rounded to the floating `data_type`."""
+    kept = converted(x, DataType.DOUBLE)
+    if data_type is DataType.DOUBLE or holds(data_type, as_data_type(x.low.dtype)):
+        return kept
+    rounded = converted(x, data_type)
+    return Bounds(np.minimum(kept.low, rounded.low), np.maximum(kept.high, rounded.high), kept.may_be_nan)
+
+
+def stored(x: Bounds, arithmetic: DataType, data_type: DataType) -> Bounds:
+    """A result as its tensor holds it. On its way there, a backend may round it to the arithmetic's type."""
+    return converted(perhaps_rounded(x, arithmetic) if arithmetic.is_floating else x, data_type)
+
+
+def by_blocks(result: Tensor, bounds_at: Callable[[Index], Bounds]) -> Bounds:
+    """Gathers the bounds of a tensor from those of its blocks, which is several times faster than whole arrays."""
+    low, high = (np.empty(result.dims, result.data_type.numpy) for _ in range(2))
+    may_be_nan, is_exact = np.empty(result.dims, np.bool_), True
+    for index in blocks(result.dims, DataType.DOUBLE.size):
+        block = bounds_at(index)
+        low[index], high[index], may_be_nan[index] = block.low, block.high, block.may_be_nan
+        is_exact &= block.is_exact
+    return Bounds.exactly(low) if is_exact else Bounds(low, high, may_be_nan)

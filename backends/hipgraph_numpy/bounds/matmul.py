@@ -1,0 +1,104 @@
+"""The bounds of a matmul: a centre, and a radius that covers its operands' bounds and any order of summing."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hipgraph.agreement import Bounds
+from hipgraph.data_types import DataType
+from hipgraph.ops import Node
+from hipgraph_numpy.blocks import Index
+from hipgraph_numpy.bounds import intervals
+from hipgraph_numpy.conversion import Array
+from hipgraph_numpy.matmul import matmul, product
+
+_TF32_ERROR = 2.0**-10  # of an operand that is truncated to 11 bits
+
+
+class _Ball(NamedTuple):
+    centre: Array
+    radius: Array | None
+    """None for exact values. Infinite or NaN where the bounds are not finite, or also allow NaN."""
+
+    @property
+    def reach(self) -> Array:
+        return np.abs(self.centre) if self.radius is None else np.abs(self.centre) + self.radius
+
+
+def matmul_bounds(node: Node, a: Bounds, b: Bounds, *, tf32: bool) -> Bounds:
+    if node.arithmetic_type.is_integer:
+        return intervals.converted(_integer_bounds(a, b, node.arithmetic_type), node.result.data_type)
+    arithmetic, depth = node.arithmetic_type, a.low.shape[-1]
+    accumulator = np.finfo(np.float16 if _may_sum_in_half(node) else arithmetic.numpy)
+    # Each addition may be off by half an ulp of the running sum. That sum is about half the result if the terms
+    # have one sign; if they cancel, matrix units may still drop an ulp of up to half their mass for every 8 terms.
+    half_ulp = float(accumulator.eps) / 2
+    error_of_result, error_of_mass = half_ulp * depth / 2, half_ulp * (depth / 8 + 16)
+    if tf32 and arithmetic is DataType.FLOAT:
+        error_of_mass += _TF32_ERROR * sum(operand.data_type.size > 2 for operand in node.operands)
+    underflow = depth * max(float(np.finfo(arithmetic.numpy).tiny), float(accumulator.smallest_subnormal))
+
+    left, right = _ball(a), _ball(b)
+    sums, masses = _product(left, right), product(left.reach, right.reach)
+    must_be_nan, has_special = _special_values(a, b)
+
+    def bounds_at(index: Index) -> Bounds:
+        centre, mass = sums.centre[index], masses[index]
+        inherited = 0.0 if sums.radius is None else sums.radius[index]
+        radius = inherited * (1 + error_of_result) + error_of_mass * mass + underflow * (mass > 0)
+        bounds = intervals.widened(Bounds.exactly(centre), error_of_result, radius)
+        # Infinity and NaN in exact operands give one result in any order. An overflow on the way does not.
+        is_settled = has_special[index] if sums.radius is None else must_be_nan[index]
+        is_wild = ~((mass < float(accumulator.max)) & np.isfinite(inherited))
+        bounds = intervals.unbounded_where(is_wild & ~is_settled, bounds)
+        return intervals.stored(bounds, arithmetic, node.result.data_type)
+
+    return intervals.by_blocks(node.result, bounds_at)
+
+
+def _may_sum_in_half(node: Node) -> bool:
+    return node.compute_data_type is DataType.HALF and node.arithmetic_type is DataType.FLOAT
+
+
+def _integer_bounds(a: Bounds, b: Bounds, arithmetic: DataType) -> Bounds:
+    at_low = matmul(a.low, b.low, arithmetic)
+    if a.is_exact and b.is_exact:
+        return Bounds.exactly(at_low)
+    left, right = _ball(a), _ball(b)
+    centre, radius = _product(left, right)
+    assert radius is not None
+    # Where nothing wraps and float64 holds every quarter, the floating product is exact.
+    is_reliable = product(left.reach, right.reach) < min(2.0**50, np.iinfo(arithmetic.numpy).max)
+    low, high = (
+        np.where(is_reliable, end.astype(arithmetic.numpy), at_low)
+        for end in (np.ceil(centre - radius), np.floor(centre + radius))
+    )
+    is_uncertain = _either(*(x.low != x.high for x in (a, b)))
+    return intervals.unbounded_where(is_uncertain & ~is_reliable, Bounds(low, high, np.zeros(low.shape, np.bool_)))
+
+
+def _ball(x: Bounds) -> _Ball:
+    low = x.low.astype(np.float64)
+    if x.is_exact:
+        return _Ball(low, None)
+    high = x.high.astype(np.float64)
+    return _Ball(low / 2 + high / 2, np.where(x.may_be_nan, np.inf, high / 2 - low / 2))
+
+
+def _product(a: _Ball, b: _Ball) -> _Ball:
+    radii = [] if a.radius is None else [product(a.radius, b.reach)]
+    radii += [] if b.radius is None else [product(np.abs(a.centre), b.radius)]
+    return _Ball(product(a.centre, b.centre), sum(radii[1:], radii[0]) if radii else None)
+
+
+def _special_values(a: Bounds, b: Bounds) -> tuple[Array, Array]:
+    """Which results have a term that can only be NaN, and which have one that is not finite."""
+    return _either(np.isnan(a.low), np.isnan(b.low)), _either(~np.isfinite(a.low), ~np.isfinite(b.low))
+
+
+def _either(in_a: Array, in_b: Array) -> Array:
+    """For each result, whether its row of `in_a` or its column of `in_b` has a true element."""
+    rows, columns = in_a.any(axis=-1, keepdims=True), in_b.any(axis=-2, keepdims=True)
+    for axis, sizes in enumerate(zip(rows.shape[:-2], columns.shape[:-2], strict=True)):
+        rows, columns = (np.repeat(x, max(sizes) // x.shape[axis], axis) for x in (rows, columns))
+    return np.asarray(rows | columns)

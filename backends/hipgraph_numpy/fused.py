@@ -1,0 +1,89 @@
+"""Pointwise nodes of equal dims, run together block by block, so that their intermediates never leave the cache."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from hipgraph import layout
+from hipgraph.arrays.numpy_arrays import empty
+from hipgraph.data_types import DataType
+from hipgraph.ops import Node, Pointwise
+from hipgraph.tensor import Tensor
+from hipgraph_numpy.blocks import blocks
+from hipgraph_numpy.conversion import Array, convert
+from hipgraph_numpy.pointwise import Formula, formula
+from hipgraph_numpy.steps import Step, dead_after
+
+
+class _Instruction(NamedTuple):
+    """A node with everything looked up that would otherwise be for each block."""
+
+    formula: Formula
+    operands: Sequence[tuple[Tensor, DataType]]
+    """Each with the type in which the formula takes it."""
+    result: Tensor
+    can_store: bool
+    """Whether the formula takes `out=` and needs no conversion after it."""
+    dead: Sequence[Tensor]
+
+
+@dataclass(frozen=True)
+class FusedStep(Step):
+    results: Sequence[Tensor]
+    """The ones that are stored."""
+
+    def run(self, values: Mapping[Tensor, Array], outputs: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+        results = {t: outputs[t] if t in outputs else _dense_array(t) for t in self.results}
+        leader = results[self.results[0]]
+        order = sorted(range(leader.ndim), key=lambda axis: -abs(leader.strides[axis]))
+        sources = {t: np.broadcast_to(values[t], leader.shape).transpose(order) for t in self._sources}
+        targets = {t: array.transpose(order) for t, array in results.items()}
+        for index in blocks(leader.transpose(order).shape, self._element_size):
+            self._run_block({t: x[index] for t, x in sources.items()}, {t: x[index] for t, x in targets.items()})
+        return results
+
+    def _run_block(self, values: dict[Tensor, Array], targets: Mapping[Tensor, Array]) -> None:
+        for function, operands, result, can_store, dead in self._instructions:
+            arguments = [convert(values[tensor], data_type) for tensor, data_type in operands]
+            if can_store and result in targets:
+                values[result] = function(*arguments, out=targets[result])
+            else:
+                values[result] = convert(function(*arguments), result.data_type)
+                if result in targets:
+                    targets[result][...] = values[result]
+            for tensor in dead:
+                del values[tensor]
+
+    @property
+    def method(self) -> str:
+        return f"one pass in cache-sized blocks, storing {', '.join(f't{t.uid}' for t in self.results)}"
+
+    @cached_property
+    def _instructions(self) -> list[_Instruction]:
+        dead = dead_after([node] for node in self.nodes)
+        return [_instruction(node, dead[position]) for position, node in enumerate(self.nodes)]
+
+    @cached_property
+    def _sources(self) -> set[Tensor]:
+        return {tensor for node in self.nodes for tensor in node.operands} - {node.result for node in self.nodes}
+
+    @cached_property
+    def _element_size(self) -> int:
+        return max(node.arithmetic_type.size for node in self.nodes)
+
+
+def _instruction(node: Node, dead: Sequence[Tensor]) -> _Instruction:
+    assert isinstance(node.op, Pointwise)
+    arithmetic, data_count = node.arithmetic_type, len(node.op.data_operands(node.operands))
+    function = formula(node.op, arithmetic)
+    operands = [(t, arithmetic if at < data_count else t.data_type) for at, t in enumerate(node.operands)]
+    can_store = isinstance(function, np.ufunc) and node.result.data_type is arithmetic
+    return _Instruction(function, operands, node.result, can_store, dead)
+
+
+def _dense_array(tensor: Tensor) -> Array:
+    """A file may give an intermediate any strides, even overlapping ones. Only their order is kept."""
+    return empty(replace(tensor, strides=layout.dense_like(tensor.dims, tensor.strides)))

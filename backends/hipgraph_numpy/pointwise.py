@@ -1,0 +1,140 @@
+"""The definition of each pointwise mode, for arrays that are already in the type of the arithmetic."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from hipgraph.data_types import DataType
+from hipgraph.ops import Pointwise
+from hipgraph.ops import PointwiseMode as Mode
+from hipgraph_numpy.conversion import Array
+from hipgraph_numpy.error_function import erf, normal_cdf
+
+Formula: TypeAlias = Callable[..., Array]
+
+GELU_CUBIC = 0.044715
+SOFTPLUS_THRESHOLD = 20
+_GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+
+
+def formula(op: Pointwise, arithmetic: DataType) -> Formula:
+    """The function of the op's operands. Its result may be one of them, or boolean, and may need broadcasting."""
+    if arithmetic.is_integer and op.mode in _INTEGER_FORMULAS:
+        return _INTEGER_FORMULAS[op.mode]
+    arguments = op.arguments if arithmetic.is_floating else [_as_integer(x, arithmetic) for x in op.arguments]
+    if op.mode in DERIVATIVES:
+        return lambda dy, x: dy * DERIVATIVES[op.mode](*arguments, x)
+    return functools.partial(_FORMULAS[op.mode], *arguments) if arguments else _FORMULAS[op.mode]
+
+
+def _as_integer(argument: float, arithmetic: DataType) -> int:
+    limits = np.iinfo(arithmetic.numpy)
+    return int(min(max(argument, limits.min), limits.max))
+
+
+def _relu(lower: float, upper: float, slope: float, x: Array) -> Any:
+    if slope == 0 and lower <= upper:
+        return np.maximum(x, lower) if upper == math.inf else np.clip(x, lower, upper)
+    return np.where(x <= lower, lower + slope * (x - lower) if slope else lower, np.minimum(x, upper))
+
+
+def _relu_backward(lower: float, upper: float, slope: float, dy: Array, x: Array) -> Array:
+    passed = dy if upper == math.inf else np.where(x > upper, 0, dy)
+    return np.where(x <= lower, dy * slope if slope else 0, passed)
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _sigmoid_derivative(x: Array) -> Any:
+    small = np.exp(-np.abs(x))  # s (1 - s) would cancel for large x
+    return small / np.square(1 + small)
+
+
+def _swish_derivative(beta: float, x: Array) -> Any:
+    z = beta * x
+    return _sigmoid(z) + z * _sigmoid_derivative(z)
+
+
+def _softplus(beta: float, x: Array) -> Array:
+    z = beta * x
+    return np.where(z > SOFTPLUS_THRESHOLD, x, np.log1p(np.exp(z)) / beta)
+
+
+def _gelu_logit(x: Array) -> Any:
+    """2u, for the u of the tanh form: ½ (1 + tanh u) is sigmoid(2u), which does not cancel for negative x."""
+    return x * (_GELU_SCALE + _GELU_SCALE * GELU_CUBIC * np.square(x))
+
+
+def _tanh_gelu_derivative(x: Array) -> Any:
+    z = _gelu_logit(x)
+    return _sigmoid(z) + x * _sigmoid_derivative(z) * _GELU_SCALE * (1 + 3 * GELU_CUBIC * np.square(x))
+
+
+def _truncating_divide(a: Array, b: Array) -> Any:
+    # NumPy's own results for a zero divisor and for the smallest integer over -1 are the ones wanted.
+    return (a - np.fmod(a, b)) // b
+
+
+def _identity(x: Array) -> Array:
+    return x
+
+
+# A mode's parameters come first, in the order of `Pointwise.arguments`.
+_FORMULAS: dict[Mode, Formula] = {
+    Mode.ABS: np.absolute,
+    Mode.ADD: np.add,
+    Mode.ADD_SQUARE: lambda a, b: a + np.square(b),
+    Mode.BINARY_SELECT: lambda a, b, mask: np.where(mask != 0, a, b),
+    Mode.CEIL: np.ceil,
+    Mode.CMP_EQ: np.equal,
+    Mode.CMP_GE: np.greater_equal,
+    Mode.CMP_GT: np.greater,
+    Mode.CMP_LE: np.less_equal,
+    Mode.CMP_LT: np.less,
+    Mode.CMP_NEQ: np.not_equal,
+    Mode.DIV: np.divide,
+    Mode.ELU_FWD: lambda alpha, x: np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0)),
+    Mode.ERF: erf,
+    Mode.EXP: np.exp,
+    Mode.FLOOR: np.floor,
+    Mode.GELU_APPROX_TANH_FWD: lambda x: x / (1 + np.exp(-_gelu_logit(x))),
+    Mode.GELU_FWD: lambda x: x * normal_cdf(x),
+    Mode.IDENTITY: _identity,
+    Mode.LOG: np.log,
+    Mode.LOGICAL_AND: np.logical_and,
+    Mode.LOGICAL_NOT: np.logical_not,
+    Mode.LOGICAL_OR: np.logical_or,
+    Mode.MAX_OP: np.maximum,
+    Mode.MIN_OP: np.minimum,
+    Mode.MUL: np.multiply,
+    Mode.NEG: np.negative,
+    Mode.RECIPROCAL: np.reciprocal,
+    Mode.RELU_BWD: _relu_backward,
+    Mode.RELU_FWD: _relu,
+    Mode.RSQRT: lambda x: 1 / np.sqrt(x),
+    Mode.SIGMOID_FWD: _sigmoid,
+    Mode.SIN: np.sin,
+    Mode.SOFTPLUS_FWD: _softplus,
+    Mode.SQRT: np.sqrt,
+    Mode.SUB: np.subtract,
+    Mode.SWISH_FWD: lambda beta, x: x / (1 + np.exp(-beta * x)),
+    Mode.TAN: np.tan,
+    Mode.TANH_FWD: np.tanh,
+}
+_INTEGER_FORMULAS: dict[Mode, Formula] = {Mode.CEIL: _identity, Mode.DIV: _truncating_divide, Mode.FLOOR: _identity}
+
+DERIVATIVES: dict[Mode, Formula] = {
+    Mode.ELU_BWD: lambda alpha, x: np.where(x > 0, 1, alpha * np.exp(x)),
+    Mode.GELU_APPROX_TANH_BWD: _tanh_gelu_derivative,
+    Mode.GELU_BWD: lambda x: normal_cdf(x) + x * np.exp(-0.5 * np.square(x)) / math.sqrt(2 * math.pi),
+    Mode.SIGMOID_BWD: _sigmoid_derivative,
+    Mode.SOFTPLUS_BWD: lambda beta, x: _sigmoid(beta * x),
+    Mode.SWISH_BWD: _swish_derivative,
+    Mode.TANH_BWD: lambda x: 4 * _sigmoid_derivative(2 * x),
+}
+"""f'(x) for the backward modes that are dy f'(x). RELU_BWD is not one: it gives 0 whatever dy holds."""

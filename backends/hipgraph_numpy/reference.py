@@ -1,0 +1,23 @@
+"""The oracle: node by node in float64, rounding to each tensor's declared type."""
+
+from collections.abc import Sequence
+
+from hipgraph.agreement import Bounds, Oracle
+from hipgraph.backend import Options
+from hipgraph.program import Program
+from hipgraph_numpy.bounds import output_bounds
+from hipgraph_numpy.conversion import Array
+from hipgraph_numpy.evaluation import reference_arithmetic
+from hipgraph_numpy.steps import StepExecutable, WholeArrayStep
+
+
+class ReferenceBackend(Oracle):
+    def describe(self) -> str:
+        return "the host, node by node in float64"
+
+    def compile(self, program: Program, options: Options) -> StepExecutable:
+        steps = [WholeArrayStep([node], reference_arithmetic(node)) for node in program.live_nodes]
+        return StepExecutable(f"reference: {self.describe()}; it never fuses", program, steps)
+
+    def bounds(self, program: Program, inputs: Sequence[Array], *, tf32: bool) -> list[Bounds]:
+        return output_bounds(program, inputs, tf32=tf32)

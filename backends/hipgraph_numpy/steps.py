@@ -1,0 +1,111 @@
+"""What both host backends compile to: a list of steps, each of which runs one or more nodes."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hipgraph.backend import HostExecutable
+from hipgraph.data_types import DataType
+from hipgraph.ops import Node, View
+from hipgraph.program import Program
+from hipgraph.tensor import Tensor
+from hipgraph_numpy.conversion import Array
+from hipgraph_numpy.evaluation import evaluate
+
+
+@dataclass(frozen=True)
+class Step(ABC):
+    nodes: Sequence[Node]
+
+    @abstractmethod
+    def run(self, values: Mapping[Tensor, Array], outputs: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+        """The results that anything else needs. For one of the caller's `outputs`, it may fill and return that."""
+
+    @property
+    @abstractmethod
+    def method(self) -> str:
+        """How it computes, in a few words."""
+
+    @property
+    def name(self) -> str:
+        return "_".join(node.op.title for node in self.nodes)
+
+    @property
+    def source(self) -> str:
+        """Its nodes, one a line."""
+        return "\n".join(map(_as_statement, self.nodes))
+
+
+@dataclass(frozen=True)
+class WholeArrayStep(Step):
+    """One node."""
+
+    arithmetic: DataType
+
+    def run(self, values: Mapping[Tensor, Array], outputs: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+        (node,) = self.nodes
+        operands = [values[tensor] for tensor in node.operands]
+        return {node.result: evaluate(node, operands, self.arithmetic, outputs.get(node.result))}
+
+    @property
+    def method(self) -> str:
+        if isinstance(self.nodes[0].op, View):
+            return "a view, copied only if strides cannot express it"
+        return f"whole arrays, in {self.arithmetic}"
+
+
+class StepExecutable(HostExecutable):
+    workspace_size = 0
+
+    def __init__(self, summary: str, program: Program, steps: Sequence[Step]) -> None:
+        self._summary = summary
+        self._program = program
+        self._steps = steps
+        self._constants = constants(program)
+        self._dead_after = dead_after(step.nodes for step in steps)
+        self.kernels = [step for step in steps if not isinstance(step.nodes[0].op, View)]
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        values = self._constants | dict(zip(self._program.inputs, inputs, strict=True))
+        destinations = dict(zip(self._program.outputs, outputs, strict=True))
+        with np.errstate(all="ignore"):  # infinity, NaN and wrapping all have defined results
+            for position, step in enumerate(self._steps):
+                values |= _delivered(step.run(values, destinations), destinations)
+                for tensor in self._dead_after[position]:
+                    values.pop(tensor, None)  # what a step keeps to itself was never here
+
+    def explain(self) -> str:
+        lines = [self._summary]
+        for number, step in enumerate(self._steps, start=1):
+            lines += [f"{number}. {step.name}: {step.method}", *(f"     {line}" for line in step.source.splitlines())]
+        return "\n".join(lines)
+
+
+def constants(program: Program) -> dict[Tensor, Array]:
+    return {t: np.full(t.dims, t.value, t.data_type.numpy) for t in program.tensors if t.is_constant}
+
+
+def dead_after(groups: Iterable[Sequence[Node]]) -> dict[int, list[Tensor]]:
+    """By the position of a group of nodes, the tensors that no later group reads."""
+    last_use = {t: at for at, nodes in enumerate(groups) for node in nodes for t in (*node.operands, node.result)}
+    dead = defaultdict(list)
+    for tensor, position in last_use.items():
+        dead[position].append(tensor)
+    return dead
+
+
+def _delivered(results: dict[Tensor, Array], destinations: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+    for tensor, result in results.items():
+        if destinations.get(tensor, result) is not result:
+            np.copyto(destinations[tensor], result)
+    return results
+
+
+def _as_statement(node: Node) -> str:
+    operands = [repr(t.value) if t.is_constant else f"t{t.uid}" for t in node.operands]
+    parameters = [f"{name}={value}" for name, value in node.op.parameters.items()]
+    result = node.result
+    return f"t{result.uid}: {result.data_type}{list(result.dims)} = {node.op.title}({', '.join(operands + parameters)})"
