@@ -1,0 +1,16 @@
+"""What an AMD code object says about its kernel."""
+
+import io
+from typing import Any
+
+import msgpack
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import NoteSection
+
+
+def kernel_notes(binary: bytes) -> dict[str, Any]:
+    """The metadata of its one kernel, under LLVM's names: ".vgpr_count", ".group_segment_fixed_size" and so on."""
+    sections = (section for section in ELFFile(io.BytesIO(binary)).iter_sections() if isinstance(section, NoteSection))
+    (note,) = (note for section in sections for note in section.iter_notes() if note["n_name"] == "AMDGPU")
+    (kernel,) = msgpack.unpackb(note["n_descdata"])["amdhsa.kernels"]
+    return dict(kernel)

@@ -1,0 +1,143 @@
+"""Compiling for AMD's GPUs: with hipRTC, or with the clang that HIPGRAPH_CLANG names."""
+
+import contextlib
+import functools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+from typing import IO, cast
+
+from hipgraph.errors import BackendError
+from hipgraph_hip.runtime import amd_library
+from hipgraph_hip.runtime.interface import Compiler
+from hipgraph_hip.target import Target
+
+# The kernels use nothing from hipRTC's own header, and parsing it takes longer than compiling most of them.
+_WITHOUT_HEADER = "--hiprtc-no-builtin-header"
+_USING_CLANG = (
+    "install a newer ROCm, or set HIPGRAPH_CLANG to a clang that knows the target "
+    "and HIP_DEVICE_LIB_PATH to the folder that holds ROCm's ocml.bc"
+)
+
+
+def _options(target: Target) -> list[str]:
+    return [f"--offload-arch={target.arch}", "-O3", "-std=c++17"]
+
+
+class HipRtc(Compiler):
+    """It runs in child processes, since it crashes on a target that it does not know and aborts on some errors."""
+
+    def __init__(self) -> None:
+        amd_library.hiprtc()
+        self._library = _loaded_library("libhiprtc")
+        self._idle: list[_HipRtcProcess] = []
+        os.register_at_fork(after_in_child=self._idle.clear)
+
+    def identity(self, target: Target) -> str:
+        # hiprtcVersion says 9.0 for every release, so the library's file stands for its version.
+        size = self._library.stat().st_size
+        return f"hipRTC ({self._library.name}, {size} bytes) {' '.join(_options(target))}"
+
+    def compile(self, source: str, target: Target) -> bytes:
+        try:
+            process = self._idle.pop()
+        except IndexError:
+            process = _HipRtcProcess(self._library.parent)
+        try:
+            binary, log = process.ask(source, [*_options(target), _WITHOUT_HEADER])
+            if binary is None and _WITHOUT_HEADER in log:  # AMD plans to drop the option
+                binary, log = process.ask(source, _options(target))
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            raise BackendError(
+                f"hipRTC ({self._library.name}) died while compiling for {target.arch}: {process.last_words()}\n"
+                f"It does so for a target that it does not know; {_USING_CLANG}"
+            ) from None
+        self._idle.append(process)
+        if binary is None:
+            raise BackendError(f"hipRTC cannot compile for {target.arch}:\n{log}")
+        return binary
+
+
+class _HipRtcProcess:
+    """It ends with this object, or with the process that owns it."""
+
+    def __init__(self, library_folder: Path) -> None:
+        # The child must find the same hip-python and the same hipRTC, even one that only PyTorch had loaded.
+        libraries = [str(library_folder), os.environ.get("LD_LIBRARY_PATH")]
+        paths = {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)), "PYTHONPATH": os.pathsep.join(sys.path)}
+        resources = contextlib.ExitStack()
+        resources.enter_context(contextlib.suppress(BrokenPipeError))  # from closing the pipe to a dead child
+        weakref.finalize(self, resources.close)
+        try:
+            self._printed = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("amd_hiprtc_process.py")],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._printed,
+                env=os.environ | paths,
+                start_new_session=True,  # out of the reach of a Ctrl-C that the caller survives
+            )
+        except OSError as error:
+            raise BackendError(f"cannot start a process for hipRTC: {error}") from None
+        resources.enter_context(self._process)
+        resources.callback(self._process.kill)
+
+    def ask(self, source: str, options: list[str]) -> tuple[bytes | None, str]:
+        requests, answers = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
+        pickle.dump((source, options), requests)
+        requests.flush()
+        return cast(tuple[bytes | None, str], pickle.load(answers))
+
+    def last_words(self) -> str:
+        status = self._process.wait()
+        self._printed.seek(0)
+        ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return f"{ending}\n{self._printed.read().decode(errors='replace')}".strip()
+
+
+def _loaded_library(name: str) -> Path:
+    mapped = (Path(line.split(maxsplit=5)[-1]) for line in Path("/proc/self/maps").read_text().splitlines())
+    return next(path for path in mapped if path.name.startswith(f"{name}.so"))
+
+
+class Clang(Compiler):
+    """clang itself finds ROCm's device libraries: in HIP_DEVICE_LIB_PATH, or in an installed ROCm."""
+
+    def __init__(self, command: str) -> None:
+        self._command = command
+
+    def identity(self, target: Target) -> str:
+        libraries = os.environ.get("HIP_DEVICE_LIB_PATH", "ROCm")
+        return f"{self._version} (device libraries from {libraries}) {' '.join(self._options(target))}"
+
+    def compile(self, source: str, target: Target) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            source_file, binary_file = Path(folder, "kernel.hip"), Path(folder, "kernel.co")
+            source_file.write_text(source)
+            self._run(f"compile for {target.arch}", *self._options(target), source_file, "-o", binary_file)
+            return binary_file.read_bytes()
+
+    @functools.cached_property
+    def _version(self) -> str:
+        return self._run("tell its version", "--version").partition("\n")[0]
+
+    @staticmethod
+    def _options(target: Target) -> list[str]:
+        device_code_only = ["--cuda-device-only", "--no-gpu-bundle-output", "-nogpuinc"]
+        # Version 5 is the newest that every supported ROCm loads. A fixed unit id makes the output repeatable.
+        return [*_options(target), *device_code_only, "-mcode-object-version=5", "-cuid=hipgraph"]
+
+    def _run(self, purpose: str, *arguments: str | Path) -> str:
+        try:
+            done = subprocess.run([self._command, *arguments], capture_output=True, text=True, errors="replace")
+        except OSError as error:
+            raise BackendError(f"cannot run the compiler that HIPGRAPH_CLANG names: {error}") from None
+        if done.returncode:
+            raise BackendError(f"{self._command} (HIPGRAPH_CLANG) cannot {purpose}:\n{done.stderr}")
+        return done.stdout
