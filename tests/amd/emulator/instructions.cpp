@@ -1,0 +1,126 @@
+// Models of AMD's instructions and of its maths library.
+//
+// A matrix instruction computes D = A B + C for 16 x 16 results, over a whole wave. Lane l holds row l % 16 of A, and
+// column l % 16 of B, C and D. The families differ in which k and which rows of D a lane holds.
+
+#include <algorithm>
+#include <bit>
+#include <climits>
+#include <cmath>
+
+#include "state.h"
+
+namespace emulator {
+namespace {
+
+constexpr int side = 16, deepest = 64;
+
+double element(const void* registers, Element type, int index) {
+    switch (type) {
+        case Element::float16: return static_cast<const _Float16*>(registers)[index];
+        case Element::bfloat16: return std::bit_cast<float>(uint32_t(static_cast<const uint16_t*>(registers)[index]) << 16);
+        case Element::float32: return static_cast<const float*>(registers)[index];
+        case Element::int8: return static_cast<const int8_t*>(registers)[index];
+        case Element::uint8: return static_cast<const uint8_t*>(registers)[index];
+    }
+}
+
+int result_row(Layout layout, int lane, int index) {
+    switch (layout) {
+        case Layout::mfma: return 4 * (lane / side) + index;
+        case Layout::wmma_gfx11: return 2 * index + lane / side;
+        case Layout::wmma_gfx12: return 8 * (lane / side) + index;
+    }
+}
+
+float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0f, x) : x; }
+
+}  // namespace
+
+void execute_matrix_instruction(const Thread* wave, uint32_t lanes) {
+    const auto [layout, type, depth, _a, _b, _c] = *wave[0].operands;
+    if (lanes != (layout == Layout::mfma ? 64 : 32)) fault("a matrix instruction runs in a wave of %u lanes", lanes);
+
+    // Each group of 16 lanes holds the next run of k, except on gfx11, where both groups hold all of it.
+    bool is_replicated = layout == Layout::wmma_gfx11;
+    int run = is_replicated ? depth : depth / (lanes / side);
+    double a[side][deepest], b[side][deepest];
+    for (uint32_t lane = 0; lane < lanes; ++lane) {
+        for (int index = 0; index < run; ++index) {
+            int k = is_replicated ? index : lane / side * run + index;
+            double from_a = element(wave[lane].operands->a, type, index), &in_a = a[lane % side][k];
+            double from_b = element(wave[lane].operands->b, type, index), &in_b = b[lane % side][k];
+            auto differ = [](double x, double y) { return std::bit_cast<uint64_t>(x) != std::bit_cast<uint64_t>(y); };
+            if (is_replicated && lane >= side && (differ(from_a, in_a) || differ(from_b, in_b))) {
+                fault("WMMA on gfx11 needs equal operands in lanes %u and %u", lane - side, lane);
+            }
+            in_a = from_a;
+            in_b = from_b;
+        }
+    }
+
+    for (uint32_t lane = 0; lane < lanes; ++lane) {
+        for (uint32_t index = 0; index < side * side / lanes; ++index) {
+            double sum = 0;
+            for (int k = 0; k < depth; ++k) sum += a[result_row(layout, lane, index)][k] * b[lane % side][k];
+            void* c = wave[lane].operands->c;
+            if (type == Element::int8 || type == Element::uint8) {
+                static_cast<uint32_t*>(c)[index] += uint32_t(int32_t(sum));
+            } else {
+                static_cast<float*>(c)[index] += sum;
+            }
+        }
+    }
+}
+
+int dot4(bool a_is_signed, int a, bool b_is_signed, int b, int c, bool clamp) {
+    int64_t sum = c;
+    for (int shift = 0; shift < 32; shift += 8) {
+        auto byte = [&](bool is_signed, int word) { return is_signed ? int8_t(word >> shift) : uint8_t(word >> shift); };
+        sum += byte(a_is_signed, a) * byte(b_is_signed, b);
+    }
+    return int(clamp ? std::clamp<int64_t>(sum, INT_MIN, INT_MAX) : sum);
+}
+
+// v_perm_b32. Selectors 0 to 7 pick a byte, 8 to 11 spread the sign of a half-word, 12 gives 0, and the rest 0xff.
+unsigned permute_bytes(unsigned high, unsigned low, unsigned selectors) {
+    uint64_t bytes = uint64_t(high) << 32 | low;
+    unsigned result = 0;
+    for (int shift = 0; shift < 32; shift += 8) {
+        unsigned selector = selectors >> shift & 0xff, byte = selector == 12 ? 0 : 0xff;
+        if (selector < 8) {
+            byte = bytes >> 8 * selector & 0xff;
+        } else if (selector < 12) {
+            byte = (bytes >> (16 * (selector - 8) + 15) & 1) * 0xff;
+        }
+        result |= byte << shift;
+    }
+    return result;
+}
+
+// v_exp_f32 and v_rcp_f32 flush subnormal operands and results to zero.
+float hardware_exp2(float x) { return flushed(std::exp2(flushed(x))); }
+float hardware_reciprocal(float x) { return flushed(1 / flushed(x)); }
+
+}  // namespace emulator
+
+// OCML is within a few ulp of the exact results, and so is the host's library.
+#define UNARY(name, expression)                                           \
+    extern "C" float __ocml_##name##_f32(float x) { return expression; } \
+    extern "C" double __ocml_##name##_f64(double x) { return expression; }
+#define AS_IN_C(name) UNARY(name, std::name(x))
+
+AS_IN_C(cos)
+AS_IN_C(erf)
+AS_IN_C(erfc)
+AS_IN_C(exp)
+AS_IN_C(exp2)
+AS_IN_C(expm1)
+AS_IN_C(log)
+AS_IN_C(log1p)
+AS_IN_C(log2)
+AS_IN_C(sin)
+AS_IN_C(sqrt)
+AS_IN_C(tan)
+AS_IN_C(tanh)
+UNARY(rsqrt, 1 / std::sqrt(x))

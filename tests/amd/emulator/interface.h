@@ -1,0 +1,42 @@
+// What the emulator's library offers to a kernel that was compiled for the host.
+#pragma once
+
+#define UNCHECKED __attribute__((disable_sanitizer_instrumentation, no_sanitize("undefined")))
+
+namespace emulator {
+
+struct Kernel {
+    void (*entry)();
+    unsigned long parameters_size;
+    void (*call)(void (*entry)(), const void* parameters);
+};
+
+enum class Layout { mfma, wmma_gfx11, wmma_gfx12 };
+enum class Element { float16, bfloat16, float32, int8, uint8 };
+
+// One lane's registers for a matrix instruction of 16 x 16 x depth. The result replaces `c`.
+struct MatrixOperands {
+    Layout layout;
+    Element element;
+    int depth;
+    const void* a;
+    const void* b;
+    void* c;
+};
+
+// Ends the launch with a message.
+[[noreturn]] void fault(const char* format, ...);
+
+unsigned thread_index();
+unsigned block_index();
+void barrier();
+void wave_barrier();
+void fence(int order, const char* scope);
+
+void matrix_multiply(const MatrixOperands& operands);
+int dot4(bool a_is_signed, int a, bool b_is_signed, int b, int c, bool clamp);
+unsigned permute_bytes(unsigned high, unsigned low, unsigned selectors);
+float hardware_exp2(float x);
+float hardware_reciprocal(float x);
+
+}  // namespace emulator

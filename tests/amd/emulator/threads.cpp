@@ -1,0 +1,145 @@
+// Runs a grid: one block at a time, with a fiber for each thread.
+//
+// A wave runs as far ahead as barriers let it before the next wave starts, and the order of the waves turns round at
+// every barrier. Blocks run last to first. So nothing works by the luck of a natural order.
+
+#include <dlfcn.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdarg>
+#include <cstdio>
+#include <cstring>
+#include <span>
+
+#include "state.h"
+
+namespace emulator {
+
+Launch* launch;
+Thread* running;
+uint32_t block;
+const void* site;
+
+namespace {
+
+constexpr size_t most_threads = 1024;
+Thread threads[most_threads];
+ucontext_t scheduler;
+
+void wait(Status status) {
+    running->status = status;
+    running->waits_at = site;
+    swapcontext(&running->context, &scheduler);
+}
+
+void thread_main() {
+    launch->kernel->call(launch->kernel->entry, launch->parameters);
+    wait(Status::finished);
+}
+
+void start(Thread& thread, uint32_t index) {
+    static char* stacks = static_cast<char*>(mmap(nullptr, most_threads * stack_size, PROT_READ | PROT_WRITE,
+                                                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    char* stack = stacks + index * stack_size;
+    thread = {.stack = reinterpret_cast<uintptr_t>(stack), .status = Status::ready, .index = index};
+    getcontext(&thread.context);
+    thread.context.uc_stack = {.ss_sp = stack, .ss_size = stack_size};
+    makecontext(&thread.context, thread_main, 0);
+}
+
+// Whether any of them waits so. If one does, all must, at the same place.
+bool meet(std::span<Thread> group, Status status, const char* what) {
+    auto waiting = std::ranges::find(group, status, &Thread::status);
+    if (waiting == group.end()) return false;
+    for (Thread& other : group) {
+        if (other.status != status || other.waits_at != waiting->waits_at) {
+            running = &*waiting;
+            site = waiting->waits_at;
+            fault("divergence: thread %u does not reach this %s", other.index, what);
+        }
+    }
+    return true;
+}
+
+void run_wave(std::span<Thread> wave) {
+    while (true) {
+        for (Thread& lane : wave) {
+            running = &lane;
+            swapcontext(&scheduler, &lane.context);
+        }
+        if (!meet(wave, Status::at_wave_meeting, "instruction of its wave")) return;
+        if (wave[0].operands) execute_matrix_instruction(wave.data(), wave.size());
+    }
+}
+
+void run_block() {
+    std::span all(threads, launch->threads);
+    for (uint32_t index = 0; index < all.size(); ++index) start(all[index], index);
+    reset_lds();
+    size_t width = launch->wave_size, waves = (all.size() + width - 1) / width;
+    bool backwards = false;
+    do {
+        backwards = !backwards;
+        for (size_t turn = 0; turn < waves; ++turn) {
+            size_t first = (backwards ? waves - 1 - turn : turn) * width;
+            run_wave(all.subspan(first, std::min(width, all.size() - first)));
+        }
+    } while (meet(all, Status::at_barrier, "barrier"));
+}
+
+ucontext_t after_fault;
+
+}  // namespace
+
+unsigned thread_index() { return running->index; }
+
+unsigned block_index() { return block; }
+
+void barrier() {
+    NOTE_SITE();
+    // s_barrier only holds waves back. Without a fence, the compiler and the GPU may move accesses across it.
+    if (running->has_unfenced_access) fault("a barrier follows an access to LDS with no fence between them");
+    wait(Status::at_barrier);
+    ++running->barriers_passed;
+}
+
+void wave_barrier() {
+    NOTE_SITE();
+    running->operands = nullptr;
+    wait(Status::at_wave_meeting);
+    ++running->wave_barriers_passed;
+}
+
+void fence(int order, const char* scope) {
+    if (order != __ATOMIC_ACQUIRE && std::strcmp(scope, "wavefront") != 0) running->has_unfenced_access = false;
+}
+
+void matrix_multiply(const MatrixOperands& operands) {
+    site = __builtin_return_address(2);  // past the two wrappers in device.h
+    running->operands = &operands;
+    wait(Status::at_wave_meeting);
+}
+
+void fault(const char* format, ...) {
+    int used = std::snprintf(launch->fault, sizeof launch->fault, "block %u, thread %u: ", block, running->index);
+    va_list arguments;
+    va_start(arguments, format);
+    std::vsnprintf(launch->fault + used, sizeof launch->fault - used, format, arguments);
+    va_end(arguments);
+    Dl_info library;
+    if (dladdr(site, &library)) {
+        launch->fault_site = static_cast<const char*>(site) - static_cast<const char*>(library.dli_fbase) - 1;
+    }
+    setcontext(&after_fault);
+    __builtin_unreachable();
+}
+
+extern "C" void run_grid(Launch* requested) {
+    launch = requested;
+    getcontext(&after_fault);
+    if (launch->fault[0]) return;
+    for (block = launch->blocks; block-- > 0;) run_block();
+}
+
+}  // namespace emulator
