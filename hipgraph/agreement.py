@@ -100,7 +100,7 @@ def check(graph: Graph, inputs: Sequence[Any], outputs: Sequence[Any], *, tf32: 
     arrays = zip((*graph.inputs, *graph.outputs), (*inputs, *expected), strict=True)
     graph.compile("reference").execute(dict(arrays))
     by_output = zip(graph.outputs, results, expected, bounds, failures, strict=True)
-    return [_mismatch(tensor, *details, failed) for tensor, *details, failed in by_output if failed.any()]
+    return [_mismatch(*output) for output in by_output if output[-1].any()]
 
 
 def allowed(graph: Graph, inputs: Sequence[Any], *, tf32: bool = False) -> list[Bounds]:

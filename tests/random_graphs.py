@@ -99,7 +99,7 @@ def random_case(seed: int, *, scale: int = 1) -> Case:
 
 
 def check_case(case: Case, plan: hg.Plan, place: Place = HOST, *, tf32: bool = False) -> list[np.ndarray]:
-    """Runs `plan` and returns its outputs. Asserts that they agree with the reference, and that no other byte changed."""
+    """Runs `plan` and returns its outputs. Asserts that they agree with the reference and that nothing else changed."""
     graph, arrays, memories = case.graph, {}, {}
     for tensor, value in zip(graph.inputs, case.inputs, strict=True):
         if tensor.is_runtime_scalar:
@@ -189,10 +189,7 @@ class _Generator:
         return self.random.random() < probability
 
     def case(self) -> Case:
-        if self.has_matmul:
-            x = self.first_matmul()
-        else:
-            x = self.input(self.pointwise_dims(), self.main_type)
+        x = self.first_matmul() if self.has_matmul else self.input(self.pointwise_dims(), self.main_type)
         chained = self.random.choice((0, 0, 0, 1, 1, 2)) if self.has_matmul else 0
         for _ in range(chained):
             x = self.next_matmul(self.extended(x, self.random.randint(0, 2)))
@@ -350,7 +347,8 @@ class _Generator:
         sizes = [operand.size if isinstance(operand, _Value) else abs(operand) for operand in operands]
         size = math.prod(sizes) if mode in (Mode.MUL, Mode.ADD_SQUARE) else max(sizes) * (3 if mode is Mode.EXP else 1)
         result = self.apply(mode, *operands, size=1.0 if mode.is_predicate else size, **options)
-        if mode.is_predicate and self.chance(0.7):  # or what follows would see only 0 and 1
+        if mode.is_predicate and x.data_type is not DataType.BOOLEAN and self.chance(0.8):
+            # Otherwise all that follows would see only 0 and 1.
             return self.apply(Mode.BINARY_SELECT, x, self.partner(result), result, size=x.size)
         return result
 

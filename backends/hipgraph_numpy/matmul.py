@@ -17,11 +17,12 @@ def matmul(a: Array, b: Array, arithmetic: DataType, out: Array | None = None) -
 def product(a: Array, b: Array, out: Array | None = None) -> Array:
     """`a @ b` for operands of one rank and one floating type. `out` must be row-major."""
     batches = list(zip(a.shape[:-2], b.shape[:-2], strict=True))
+    height, depth, width = a.shape[-2], a.shape[-1], b.shape[-1]
     if out is None:
-        out = np.empty((*map(max, batches), a.shape[-2], b.shape[-1]), a.dtype)
+        out = np.empty((*map(max, batches), height, width), a.dtype)
     if all(size == 1 for size in b.shape[:-2]):
         # One large product is much faster than many small ones.
-        a, b, c = a.reshape(-1, a.shape[-1]), b.reshape(b.shape[-2:]), out.reshape(-1, b.shape[-1])
+        a, b, c = a.reshape(-1, depth), b.reshape(depth, width), out.reshape(-1, width)
     else:
         runs = [min(sizes) for sizes in batches]
         a, b, c = (_in_runs(matrices, runs) for matrices in (a, b, out))

@@ -10,7 +10,7 @@ import numpy as np
 from hipgraph.data_types import DataType
 from hipgraph.ops import Pointwise
 from hipgraph.ops import PointwiseMode as Mode
-from hipgraph_numpy.conversion import Array
+from hipgraph_numpy.conversion import Array, convert
 from hipgraph_numpy.error_function import erf, normal_cdf
 
 Formula: TypeAlias = Callable[..., Array]
@@ -80,6 +80,10 @@ def _truncating_divide(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
+def _select(a: Array, b: Array, mask: Array) -> Array:
+    return np.where(convert(mask, DataType.BOOLEAN), a, b)
+
+
 def _identity(x: Array) -> Array:
     return x
 
@@ -89,7 +93,7 @@ _FORMULAS: dict[Mode, Formula] = {
     Mode.ABS: np.absolute,
     Mode.ADD: np.add,
     Mode.ADD_SQUARE: lambda a, b: a + np.square(b),
-    Mode.BINARY_SELECT: lambda a, b, mask: np.where(mask != 0, a, b),
+    Mode.BINARY_SELECT: _select,
     Mode.CEIL: np.ceil,
     Mode.CMP_EQ: np.equal,
     Mode.CMP_GE: np.greater_equal,

@@ -46,7 +46,7 @@ def _samples(x: Bounds, knots: Iterable[Any]) -> list[Array]:
 
 
 def magnitude(x: Bounds) -> Array:
-    return np.abs(x.low) if x.is_exact else np.maximum(-x.low, x.high)
+    return np.asarray(np.abs(x.low) if x.is_exact else np.maximum(-x.low, x.high))
 
 
 def widened(x: Bounds, relative: float, absolute: Array | float = 0.0) -> Bounds:

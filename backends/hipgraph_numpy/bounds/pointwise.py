@@ -154,7 +154,7 @@ def _with_periodic_extremes(mode: Mode, x: Bounds, ends: Bounds) -> Bounds:
     return Bounds(np.where(has_pole, -np.inf, ends.low), np.where(has_pole, np.inf, ends.high), ends.may_be_nan)
 
 
-def _knots(op: Pointwise, operands: Sequence[Bounds], arithmetic: DataType) -> list[Sequence[Any]]:
+def _knots(op: Pointwise, operands: Sequence[Bounds], arithmetic: DataType) -> Sequence[Sequence[Any]]:
     """For each operand, the points at which a mode that is not one of `_FUNCTIONS` may turn or jump."""
     zero = _ZERO if arithmetic.is_floating else (-1, 0, 1)
     match op.mode:
