@@ -1,0 +1,38 @@
+"""The `hipgraph` command. Each module that is named after a command holds it."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from hipgraph.cli import bench, convert, run, show, terminal
+from hipgraph.errors import HipGraphError
+
+_BAD_INPUT = 2
+
+app = typer.Typer(
+    help="Run, inspect, convert and time saved graphs. Exit status: 0 success, 1 a failed check, 2 bad input.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run.run)
+app.command()(show.show)
+app.command()(convert.convert)
+app.command()(bench.bench)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_where: terminal.complain(f"warning: {message}")
+        try:
+            app(arguments, prog_name="hipgraph")
+        except HipGraphError as error:
+            terminal.complain(f"error: {error}")
+            sys.exit(_BAD_INPUT)
+        except MemoryError as error:
+            terminal.complain(f"error: out of host memory: {error}")
+            sys.exit(_BAD_INPUT)

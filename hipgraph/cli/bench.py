@@ -1,0 +1,100 @@
+"""`hipgraph bench`."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from hipgraph import layout
+from hipgraph.arrays import OwnArray
+from hipgraph.arrays.numpy_arrays import empty
+from hipgraph.backend import DeviceExecutable
+from hipgraph.cli import options, terminal
+from hipgraph.cli.inputs import gather_inputs
+from hipgraph.data_types import DataType
+from hipgraph.graph import Graph, load
+from hipgraph.ops import Matmul
+from hipgraph.plan import Plan
+from hipgraph.running import staging
+
+_BATCH_SECONDS = 0.02  # long enough to hide the wait that ends a batch
+_TOTAL_SECONDS = 3.0
+_FEWEST_BATCHES, _MOST_BATCHES = 3, 15
+
+
+def bench(
+    file: options.GraphFile,
+    backend: options.Backend = "auto",
+    inputs: options.Inputs = None,
+    random_missing: options.RandomMissing = False,
+    seed: options.Seed = 0,
+    fuse: Annotated[bool, typer.Option(help="Fuse nodes into kernels.")] = True,
+    autotune: Annotated[bool, typer.Option("--autotune", help="Time the candidate kernels first.")] = False,
+    tf32: Annotated[bool, typer.Option("--tf32", help="Let float32 matmuls round their operands.")] = False,
+) -> None:
+    """Time a graph, with its arrays already where it runs."""
+    graph = load(file)
+    plan = graph.compile(backend, fuse=fuse, autotune=autotune, tf32=tf32)
+    call_count, times = _measure(_batch_timer(graph, plan, gather_inputs(graph, inputs or (), seed, random_missing)))
+    median = statistics.median(times)
+
+    spread = f"{_duration(min(times))} to {_duration(max(times))}"
+    terminal.say(f"backend    {plan.backend}")
+    terminal.say(f"median     {_duration(median)} ({spread} in {len(times)} batches of {call_count:,})")
+    terminal.say(f"memory     {_byte_count(graph) / median / 1e9:.4g} GB/s of inputs and outputs")
+    if operations := _matmul_operations(graph):
+        terminal.say(f"matmul     {operations / median / 1e12:.4g} TFLOP/s")
+    terminal.say(f"workspace  {plan.workspace_size:,} bytes")
+    terminal.table(("kernel", "name"), [(index, kernel.name) for index, kernel in enumerate(plan.kernels)])
+
+
+def _batch_timer(graph: Graph, plan: Plan, values: Sequence[Any]) -> Callable[[int], float]:
+    """Sets up every array once. The result runs a number of calls and gives the seconds that each took."""
+    device = plan._executable.device if isinstance(plan._executable, DeviceExecutable) else None
+    arrays = dict(zip(graph.inputs, values, strict=True))
+    workspace = None
+    if device:
+        arrays |= {t: staging.upload(device, t, array, 0) for t, array in arrays.items() if not t.is_runtime_scalar}
+        arrays |= {t: OwnArray.on_device(device, t.dims, t.strides, t.data_type) for t in graph.outputs}
+        if plan.workspace_size:
+            workspace = OwnArray.on_device(device, (plan.workspace_size,), (1,), DataType.UINT8)
+    else:
+        arrays |= {tensor: empty(tensor) for tensor in graph.outputs}
+
+    def time_batch(call_count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(call_count):
+            plan.execute(arrays, workspace=workspace)
+        if device:
+            device.synchronize(0)
+        return (time.perf_counter() - start) / call_count
+
+    return time_batch
+
+
+def _measure(time_batch: Callable[[int], float]) -> tuple[int, list[float]]:
+    """The calls in a batch, and each batch's seconds per call."""
+    time_batch(1)  # the first call loads kernels and touches memory
+    call_count = 1
+    while (seconds := time_batch(call_count) * call_count) < _BATCH_SECONDS:
+        call_count *= 2
+    batch_count = min(max(int(_TOTAL_SECONDS / seconds), _FEWEST_BATCHES), _MOST_BATCHES)
+    return call_count, [time_batch(call_count) for _ in range(batch_count)]
+
+
+def _byte_count(graph: Graph) -> int:
+    """The least that a call must move: each input and output once."""
+    arrays = [tensor for tensor in (*graph.inputs, *graph.outputs) if not tensor.is_runtime_scalar]
+    return sum(min(t.element_count, layout.span(t.dims, t.strides)) * t.data_type.size for t in arrays)
+
+
+def _matmul_operations(graph: Graph) -> int:
+    matmuls = [node for node in graph._program.live_nodes if isinstance(node.op, Matmul)]
+    return sum(2 * node.result.element_count * node.inputs["a"].dims[-1] for node in matmuls)
+
+
+def _duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * scale:.4g} {unit}"

@@ -1,0 +1,71 @@
+"""A command's inputs: from the files of `--inputs`, from a runtime scalar's default, or random."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hipgraph.cli import tensor_files
+from hipgraph.cli.random_inputs import random_inputs
+from hipgraph.device import HOST
+from hipgraph.errors import BindingError, FormatError, HipGraphError
+from hipgraph.graph import Graph
+from hipgraph.running.checks import check_array, check_scalar
+from hipgraph.tensor import Tensor
+
+_MOST_KEYS_LISTED = 12
+
+
+def gather_inputs(graph: Graph, sources: Sequence[str], seed: int, random_missing: bool) -> list[Any]:
+    """An array for each input, or a number for a runtime scalar, in the order of `graph.inputs`."""
+    keys = tensor_files.keys(graph)
+    by_key = {keys[tensor]: tensor for tensor in graph.inputs}
+    values: dict[Tensor, Any] = {}
+    for source in sources:
+        path, entries = _read(source, by_key)
+        if unknown := [key for key in entries if key not in by_key]:
+            problem = f"{str(path)!r} gives {_listed(unknown)}, but the graph's inputs are {_listed(by_key)}"
+            if not random_missing:
+                raise BindingError(f"{problem}; pass --random-missing to skip what it does not take")
+            warnings.warn(f"{problem}; skipped", stacklevel=1)
+        for key in (key for key in entries if key in by_key):
+            try:
+                if by_key[key] in values:
+                    raise BindingError("an earlier --inputs gives it too")
+                values[by_key[key]] = _checked(by_key[key], entries[key])
+            except HipGraphError as error:
+                raise BindingError(f"{key!r} in {str(path)!r}: {error}") from None
+
+    missing = [tensor for tensor in graph.inputs if tensor not in values and tensor.value is None]
+    if missing and sources and not random_missing:
+        wanted = _listed(keys[tensor] for tensor in missing)
+        raise BindingError(f"no file gives {wanted}; add another --inputs, or pass --random-missing")
+    values |= {tensor: _checked(tensor, array) for tensor, array in random_inputs(graph, missing, seed).items()}
+    return [values.get(tensor, tensor.value) for tensor in graph.inputs]
+
+
+def _read(source: str, keys: Iterable[str]) -> tuple[Path, Mapping[str, Any]]:
+    if not source.lower().endswith(".npy"):
+        return Path(source), tensor_files.read_safetensors(Path(source))
+    if "=" not in source:
+        raise FormatError(f"a .npy file does not name its tensor; write --inputs NAME={source!r}")
+    # Both a name and a path may hold an equals sign.
+    key = max((key for key in keys if source.startswith(f"{key}=")), key=len, default=source.partition("=")[0])
+    path = Path(source.removeprefix(f"{key}="))
+    return path, {key: tensor_files.read_npy(path)}
+
+
+def _checked(tensor: Tensor, entry: Any) -> Any:
+    array = entry if isinstance(entry, np.ndarray) else tensor_files.as_array(entry)
+    if tensor.is_runtime_scalar:
+        return check_scalar(tensor, array)
+    check_array(tensor, array, HOST)
+    return array.reshape(tensor.dims)
+
+
+def _listed(keys: Iterable[str]) -> str:
+    quoted = [repr(key) for key in keys]
+    more = f" and {len(quoted) - _MOST_KEYS_LISTED} more" if len(quoted) > _MOST_KEYS_LISTED else ""
+    return (", ".join(quoted[:_MOST_KEYS_LISTED]) or "none") + more

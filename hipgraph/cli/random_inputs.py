@@ -1,0 +1,84 @@
+"""Seeded inputs that suit what the graph does with them, so that its results are finite and worth checking."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipgraph.arrays.numpy_arrays import empty
+from hipgraph.data_types import DataType
+from hipgraph.graph import Graph
+from hipgraph.ops import Matmul, Node, Pointwise, View
+from hipgraph.ops import PointwiseMode as Mode
+from hipgraph.tensor import Tensor
+
+
+class _Role(NamedTuple):
+    """How values are drawn. Of the roles that its consumers give a tensor, the greatest applies."""
+
+    priority: int
+    floats: tuple[float, float] | None
+    """The range of a floating type, or None for whole numbers."""
+    integers: tuple[int, int] = (-4, 4)
+
+
+_ANY = _Role(0, (-1.0, 1.0))
+_MASK = _Role(2, None, (0, 1))
+_POSITIVE = _Role(3, (0.5, 1.5), (1, 4))
+
+
+def _weight(term_count: int) -> _Role:
+    """Keeps a sum of products as large as its other factors, so that a deep graph does not overflow."""
+    bound = math.sqrt(3 / term_count)
+    return _Role(1, (-bound, bound))
+
+
+_OPERAND_ROLES = {
+    **dict.fromkeys((Mode.LOG, Mode.SQRT, Mode.RSQRT, Mode.RECIPROCAL), (_POSITIVE,)),
+    **dict.fromkeys((Mode.LOGICAL_AND, Mode.LOGICAL_OR, Mode.LOGICAL_NOT), (_MASK, _MASK)),
+    Mode.DIV: (_ANY, _POSITIVE),
+    Mode.BINARY_SELECT: (_ANY, _ANY, _MASK),
+}
+_POSITIVE_IF_OPERANDS_ARE = {
+    *(Mode.ADD, Mode.ADD_SQUARE, Mode.MUL, Mode.DIV, Mode.MAX_OP, Mode.MIN_OP, Mode.BINARY_SELECT, Mode.CEIL),
+    *(Mode.RELU_FWD, Mode.ELU_FWD, Mode.GELU_FWD, Mode.GELU_APPROX_TANH_FWD, Mode.SWISH_FWD),
+    *(Mode.TANH_FWD, Mode.ERF, Mode.SIN),
+}
+
+
+def random_inputs(graph: Graph, wanted: Sequence[Tensor], seed: int) -> dict[Tensor, NDArray[Any]]:
+    """Arrays with the declared strides. Each is the same whichever others are wanted."""
+    roles = {tensor: _POSITIVE for tensor in graph.inputs if tensor.is_runtime_scalar}
+    for node in reversed(graph.nodes):
+        for operand, role in _operand_roles(node, roles.get(node.result, _ANY)):
+            roles[operand] = max(roles.get(operand, _ANY), role)
+    position = {tensor: index for index, tensor in enumerate(graph.inputs)}
+    return {t: _draw(t, roles.get(t, _ANY), np.random.default_rng([seed, position[t]])) for t in wanted}
+
+
+def _operand_roles(node: Node, result_role: _Role) -> Iterator[tuple[Tensor, _Role]]:
+    match node.op:
+        case View() | Pointwise(mode=Mode.IDENTITY):
+            yield node.operands[0], result_role
+        case Matmul() if result_role is _POSITIVE:
+            yield from ((operand, _POSITIVE) for operand in node.operands)
+        case Matmul():
+            yield node.inputs["b"], _weight(node.inputs["b"].dims[-2])
+        case Pointwise(mode=mode):
+            yield from zip(node.operands, _OPERAND_ROLES.get(mode, ()), strict=False)
+            if result_role is _POSITIVE and mode in _POSITIVE_IF_OPERANDS_ARE:
+                yield from ((operand, _POSITIVE) for operand in node.op.data_operands(node.operands))
+
+
+def _draw(tensor: Tensor, role: _Role, generator: np.random.Generator) -> NDArray[Any]:
+    array = empty(tensor)
+    if tensor.data_type.is_floating and role.floats:
+        array[...] = generator.uniform(*role.floats, tensor.dims)
+        return array
+    low, high = role.integers
+    if tensor.data_type.numpy.kind in "ub":
+        low, high = max(low, 0), 1 if tensor.data_type is DataType.BOOLEAN else high
+    array[...] = generator.integers(low, high, tensor.dims, np.int8, endpoint=True)
+    return array

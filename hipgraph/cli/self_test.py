@@ -1,0 +1,75 @@
+"""A short conformance set: small graphs that between them reach each kind of kernel and each matrix instruction."""
+
+from collections.abc import Iterator
+
+from hipgraph import agreement
+from hipgraph.cli.inputs import gather_inputs
+from hipgraph.data_types import DataType
+from hipgraph.errors import BackendError
+from hipgraph.graph import Graph
+from hipgraph.tensor import Tensor
+
+# Several tiles along every axis, with a partial one at each end.
+_ALIGNED = (144, 272, 160)
+_ODD = (67, 139, 45)
+
+
+def graphs() -> Iterator[Graph]:
+    yield _activations()
+    yield _transposed_sum()
+    for data_type, layouts in [
+        (DataType.HALF, ("nn", "nt", "tn", "tt")),
+        (DataType.BFLOAT16, ("nt",)),
+        (DataType.INT8, ("nn", "tt")),
+        (DataType.FLOAT, ("nn",)),
+        (DataType.DOUBLE, ("nn",)),
+    ]:
+        yield from (_matmul(f"matmul {data_type} {layout}", data_type, layout, _ALIGNED) for layout in layouts)
+    yield _matmul("matmul float16, odd sizes", DataType.HALF, "nn", _ODD)
+    yield _matmul("matmul float16, summed in float16", DataType.HALF, "nt", _ALIGNED, compute=DataType.HALF)
+    yield _layer()
+
+
+def problems(graph: Graph, backend: str) -> list[str]:
+    """What is wrong with the backend's results on random inputs."""
+    inputs = gather_inputs(graph, sources=(), seed=0, random_missing=True)
+    try:
+        result = graph.compile(backend)(*inputs)
+    except BackendError as error:
+        return str(error).splitlines()
+    return [str(mismatch) for mismatch in agreement.check(graph, inputs, [result])]
+
+
+def _activations() -> Graph:
+    g = Graph("pointwise float32")
+    x, row = g.tensor([33, 1001], name="x"), g.tensor([1001], name="row")
+    g.output(g.gelu(x + row) * g.sigmoid(x) + g.tanh(x), name="y")
+    return g
+
+
+def _transposed_sum() -> Graph:
+    g = Graph("pointwise bfloat16, transposed", io_data_type=DataType.BFLOAT16)
+    g.output(g.tensor([72, 136], name="x") + g.tensor([136, 72], name="other").T, name="y")
+    return g
+
+
+def _matmul(
+    name: str, data_type: DataType, layout: str, sizes: tuple[int, int, int], compute: DataType | None = None
+) -> Graph:
+    g = Graph(name)
+
+    def operand(name: str, rows: int, columns: int, order: str) -> Tensor:
+        return g.tensor([rows, columns], data_type, strides=[1, rows] if order == "t" else None, name=name)
+
+    m, k, n = sizes
+    g.output(
+        g.matmul(operand("a", m, k, layout[0]), operand("b", k, n, layout[1]), compute_data_type=compute), name="y"
+    )
+    return g
+
+
+def _layer() -> Graph:
+    g = Graph("matmul bfloat16, batched, with bias and GELU", io_data_type=DataType.BFLOAT16)
+    x, weights, bias = g.tensor([3, 40, 136], name="x"), g.tensor([3, 136, 72], name="w"), g.tensor([72], name="bias")
+    g.output(g.gelu(x @ weights + bias), name="y")
+    return g

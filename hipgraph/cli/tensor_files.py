@@ -1,0 +1,77 @@
+"""Files of tensor values, which hold their elements in logical row-major order."""
+
+import io
+import tokenize
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from hipgraph.data_types import DataType
+from hipgraph.errors import FormatError
+from hipgraph.format import files
+from hipgraph.graph import Graph
+from hipgraph.tensor import Tensor
+
+_SAFETENSORS_TYPES = {
+    "F64": DataType.DOUBLE,
+    "F32": DataType.FLOAT,
+    "F16": DataType.HALF,
+    "BF16": DataType.BFLOAT16,
+    "I64": DataType.INT64,
+    "I32": DataType.INT32,
+    "I8": DataType.INT8,
+    "U8": DataType.UINT8,
+    "BOOL": DataType.BOOLEAN,
+}
+_NO_KEYS = ("", "__metadata__")  # safetensors keeps the second for itself
+
+
+def keys(graph: Graph) -> dict[Tensor, str]:
+    """The key of each input and output: its name or, where that would not tell it from the others, its uid."""
+    tensors = (*graph.inputs, *graph.outputs)
+    counts = Counter(tensor.name for tensor in tensors)
+    named = {tensor.name: tensor for tensor in tensors if counts[tensor.name] == 1 and tensor.name not in _NO_KEYS}
+    numbered = [tensor for tensor in tensors if tensor.name not in named]
+    for tensor in numbered:  # grows, because a name such as "3" gives way to the uid 3
+        if str(tensor.uid) in named:
+            numbered.append(named.pop(str(tensor.uid)))
+    return {tensor: tensor.name if tensor.name in named else str(tensor.uid) for tensor in tensors}
+
+
+def read_safetensors(path: Path) -> dict[str, Mapping[str, Any]]:
+    """Entries for `as_array`. They are left undecoded, since one that nothing uses may be of any type."""
+    try:
+        # `safetensors.numpy.load` lacks the types that come from `ml_dtypes`.
+        return dict(safetensors.deserialize(files.read(path)))  # type: ignore[no-untyped-call]
+    except safetensors.SafetensorError as error:
+        raise FormatError(f"{str(path)!r} is not a whole safetensors file: {error}") from None
+
+
+def as_array(entry: Mapping[str, Any]) -> NDArray[Any]:
+    if entry["dtype"] not in _SAFETENSORS_TYPES:
+        raise FormatError(f"its type is {entry['dtype']}, and hipgraph has {', '.join(_SAFETENSORS_TYPES)}")
+    try:
+        return np.frombuffer(entry["data"], _SAFETENSORS_TYPES[entry["dtype"]].numpy).reshape(entry["shape"])
+    except ValueError as error:
+        raise FormatError(f"no array can have its dims: {error}") from None
+
+
+def read_npy(path: Path) -> NDArray[Any]:
+    try:
+        array: NDArray[Any] = np.lib.format.read_array(io.BytesIO(files.read(path)), allow_pickle=False)
+    except (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
+        raise FormatError(f"{str(path)!r} is not a whole .npy file of numbers: {error}") from None
+    if array.dtype == np.dtype("V2"):  # what `numpy.save` makes of bfloat16
+        return array.view(DataType.BFLOAT16.numpy)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def write_safetensors(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+    # safetensors copies memory as it lies, whatever the strides.
+    files.write(path, safetensors.numpy.save({key: np.ascontiguousarray(array) for key, array in arrays.items()}))
