@@ -64,6 +64,7 @@ _NUMPY: dict[DataType, np.dtype[Any]] = {
     DataType.BOOLEAN: np.dtype(np.bool_),
 }
 _NAMES = {data_type: dtype.name for data_type, dtype in _NUMPY.items()}
+_BY_DTYPE = {dtype: data_type for data_type, dtype in _NUMPY.items()}
 _SIGNIFICAND_BITS = {DataType.BFLOAT16: 8, DataType.HALF: 11, DataType.FLOAT: 24, DataType.DOUBLE: 53}
 _BY_NAME = {
     **{name: data_type for data_type, name in _NAMES.items()},
@@ -75,6 +76,8 @@ _BY_NAME = {
 def as_data_type(spelling: DataTypeLike) -> DataType:
     if isinstance(spelling, DataType):
         return spelling
+    if isinstance(spelling, np.dtype) and spelling in _BY_DTYPE:  # spelling out a dtype's name is slow
+        return _BY_DTYPE[spelling]
     if isinstance(spelling, type) and issubclass(spelling, np.generic):
         name = spelling.__name__
     else:

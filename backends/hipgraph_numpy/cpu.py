@@ -1,6 +1,7 @@
 """NumPy at BLAS speed: each node in its own arithmetic type, and pointwise nodes fused in cache."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from hipgraph.ops import Node, Pointwise, PointwiseMode
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.fused import FusedStep
-from hipgraph_numpy.steps import StepExecutable, WholeArrayStep
+from hipgraph_numpy.steps import Step, StepExecutable, WholeArrayStep
 
 
 class CpuBackend(Backend):
@@ -18,20 +19,29 @@ class CpuBackend(Backend):
 
     def compile(self, program: Program, options: Options) -> StepExecutable:
         groups = _fused_groups(program.live_nodes) if options.fuse else [[node] for node in program.live_nodes]
-        last_reader = {tensor: group for group in groups for node in group for tensor in node.operands}
-
-        def leaving(group: list[Node]) -> list[Tensor]:
-            results = (node.result for node in group)
-            return [tensor for tensor in results if not tensor.is_virtual or last_reader[tensor] is not group]
-
-        steps = [
-            FusedStep(group, leaving(group))
-            if _is_fusable(group[0])
-            else WholeArrayStep(group, group[0].arithmetic_type)
-            for group in groups
-        ]
+        readers: dict[Tensor, list[list[Node]]] = defaultdict(list)
+        for group in groups:
+            for tensor in {tensor for node in group for tensor in node.operands}:
+                readers[tensor].append(group)
+        steps = [_step(group, readers) for group in groups]
         fusion = "pointwise nodes of equal dims are fused" if options.fuse else "fusion is off"
         return StepExecutable(f"cpu: {self.describe()}; matmuls run in BLAS; {fusion}", program, steps)
+
+
+def _step(group: list[Node], readers: Mapping[Tensor, list[list[Node]]]) -> Step:
+    if _is_fusable(group[0]):
+        results = (node.result for node in group)
+        return FusedStep(group, [t for t in results if not t.is_virtual or readers[t][-1] is not group])
+    (node,) = group
+    return WholeArrayStep(group, node.arithmetic_type, _epilogue_output(node.result, readers[node.result]))
+
+
+def _epilogue_output(tensor: Tensor, readers: list[list[Node]]) -> Tensor | None:
+    """An output in whose array `tensor` can wait: each block of it is read before that block is overwritten."""
+    if not tensor.is_virtual or len(readers) > 1 or not _is_fusable(readers[0][0]):
+        return None
+    last = readers[0][-1].result
+    return last if not last.is_virtual and last.dims == tensor.dims else None
 
 
 def _is_fusable(node: Node) -> bool:

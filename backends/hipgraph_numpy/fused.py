@@ -14,7 +14,7 @@ from hipgraph.ops import Node, Pointwise
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.blocks import blocks
 from hipgraph_numpy.conversion import Array, convert
-from hipgraph_numpy.pointwise import Formula, formula
+from hipgraph_numpy.pointwise import Formula, formula, takes_out
 from hipgraph_numpy.steps import Step, dead_after
 
 
@@ -29,6 +29,10 @@ class _Instruction(NamedTuple):
     """Whether the formula takes `out=` and needs no conversion after it."""
     dead: Sequence[Tensor]
 
+    @property
+    def is_direct(self) -> bool:
+        return self.can_store and all(tensor.data_type is data_type for tensor, data_type in self.operands)
+
 
 @dataclass(frozen=True)
 class FusedStep(Step):
@@ -41,7 +45,8 @@ class FusedStep(Step):
         order = sorted(range(leader.ndim), key=lambda axis: -abs(leader.strides[axis]))
         sources = {t: np.broadcast_to(values[t], leader.shape).transpose(order) for t in self._sources}
         targets = {t: array.transpose(order) for t, array in results.items()}
-        for index in blocks(leader.transpose(order).shape, self._element_size):
+        has_temporaries = len(self.nodes) > 1 or not self._instructions[0].is_direct
+        for index in blocks(targets[self.results[0]].shape, self._element_size) if has_temporaries else [()]:
             self._run_block({t: x[index] for t, x in sources.items()}, {t: x[index] for t, x in targets.items()})
         return results
 
@@ -80,7 +85,7 @@ def _instruction(node: Node, dead: Sequence[Tensor]) -> _Instruction:
     arithmetic, data_count = node.arithmetic_type, len(node.op.data_operands(node.operands))
     function = formula(node.op, arithmetic)
     operands = [(t, arithmetic if at < data_count else t.data_type) for at, t in enumerate(node.operands)]
-    can_store = isinstance(function, np.ufunc) and node.result.data_type is arithmetic
+    can_store = takes_out(function) and node.result.data_type is arithmetic
     return _Instruction(function, operands, node.result, can_store, dead)
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,9 +26,27 @@ def formula(op: Pointwise, arithmetic: DataType) -> Formula:
     if arithmetic.is_integer and op.mode in _INTEGER_FORMULAS:
         return _INTEGER_FORMULAS[op.mode]
     arguments = op.arguments if arithmetic.is_floating else [_as_integer(x, arithmetic) for x in op.arguments]
+    if op.mode is Mode.RELU_FWD and arguments[2] == 0 and arguments[0] <= arguments[1]:
+        return _Clamp(arguments[0], arguments[1])
     if op.mode in DERIVATIVES:
         return lambda dy, x: dy * DERIVATIVES[op.mode](*arguments, x)
     return functools.partial(_FORMULAS[op.mode], *arguments) if arguments else _FORMULAS[op.mode]
+
+
+def takes_out(function: Formula) -> bool:
+    """Whether a formula can write its result straight into an array given as `out=`."""
+    return isinstance(function, np.ufunc | _Clamp)
+
+
+@dataclass(frozen=True)
+class _Clamp:
+    """The common ReLUs, which have no slope."""
+
+    lower: float
+    upper: float
+
+    def __call__(self, x: Array, out: Array | None = None) -> Array:
+        return x.clip(self.lower, self.upper, out=out)
 
 
 def _as_integer(argument: float, arithmetic: DataType) -> int:
@@ -36,8 +55,6 @@ def _as_integer(argument: float, arithmetic: DataType) -> int:
 
 
 def _relu(lower: float, upper: float, slope: float, x: Array) -> Any:
-    if slope == 0 and lower <= upper:
-        return np.maximum(x, lower) if upper == math.inf else np.clip(x, lower, upper)
     return np.where(x <= lower, lower + slope * (x - lower) if slope else lower, np.minimum(x, upper))
 
 

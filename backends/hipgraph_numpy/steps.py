@@ -44,11 +44,13 @@ class WholeArrayStep(Step):
     """One node."""
 
     arithmetic: DataType
+    borrowed: Tensor | None = None
+    """An output whose array may hold the result until a later step overwrites it."""
 
     def run(self, values: Mapping[Tensor, Array], outputs: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
         (node,) = self.nodes
         operands = [values[tensor] for tensor in node.operands]
-        return {node.result: evaluate(node, operands, self.arithmetic, outputs.get(node.result))}
+        return {node.result: evaluate(node, operands, self.arithmetic, outputs.get(self.borrowed or node.result))}
 
     @property
     def method(self) -> str:
