@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hipgraph.graph import Graph
 
 _INT64_LIMIT = 1 << 63  # uids, dims and strides are int64 in a file
+_MOST_DIMS = 24  # kernels keep one bit for each axis in a word, with a few to spare
 DEFAULT_ALIGNMENT = 16
 
 
@@ -51,6 +52,8 @@ class Tensor:
             return f"a uid must fit in 64 bits, got {self.uid}"
         if not dims or min(dims) < 1:
             return f"a tensor needs at least one dim and every dim must be positive, got {dims}"
+        if len(dims) > _MOST_DIMS:
+            return f"a tensor can have up to {_MOST_DIMS} dims, got {len(dims)}"
         if len(strides) != len(dims):
             return f"dims {dims} need {len(dims)} strides, got {strides}"
         if min(strides) < 0:

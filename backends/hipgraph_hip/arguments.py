@@ -1,0 +1,86 @@
+"""A kernel's one argument: a struct that is declared and packed from the same list of fields."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from hipgraph.data_types import DataType, Number
+from hipgraph.tensor import Tensor
+from hipgraph_hip.memory import Buffer, round_up
+
+TENSOR_MAP_BYTES = 128
+TENSOR_MAP_ALIGNMENT = 64
+
+_FORMATS = {"int": "i", "u32": "I", "i64": "q", "float": "f", "double": "d"}
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Describes an array to Hopper's copy engine, innermost dim first."""
+
+    buffer: Buffer
+    data_type: DataType
+    dims: tuple[int, int, int]
+    byte_strides: tuple[int, int]
+    """Of the two outer dims."""
+    box: tuple[int, int, int]
+
+
+Content: TypeAlias = Number | Buffer | Tensor | TensorMap
+"""A fixed number, a buffer's address, a runtime scalar, or a tensor map."""
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    c_type: str
+    contents: tuple[Content, ...]
+    is_array: bool
+    offset: int
+
+    @property
+    def format(self) -> str:
+        """For the `struct` module, of one element."""
+        return _format_of(self.c_type)
+
+    @property
+    def size(self) -> int:
+        return len(self.contents) * struct.calcsize(self.format)
+
+
+@dataclass
+class Arguments:
+    index_type: str
+    """What the kernel's `Index` stands for: "int" or "i64"."""
+    fields: list[Field] = field(default_factory=list)
+
+    def add(self, name: str, c_type: str, content: Content | Sequence[Content]) -> None:
+        c_type = self.index_type if c_type == "Index" else c_type
+        contents = tuple(content) if isinstance(content, Sequence) else (content,)
+        end = self.fields[-1].offset + self.fields[-1].size if self.fields else 0
+        self.fields.append(
+            Field(name, c_type, contents, isinstance(content, Sequence), round_up(end, _alignment(c_type)))
+        )
+
+    @property
+    def size(self) -> int:
+        alignment = max(_alignment(each.c_type) for each in self.fields)
+        return round_up(self.fields[-1].offset + self.fields[-1].size, alignment)
+
+    def declaration(self) -> str:
+        lines = [f"  {f.c_type} {f.name}{f'[{len(f.contents)}]' if f.is_array else ''};" for f in self.fields]
+        if any(each.c_type == "TensorMap" for each in self.fields):
+            opaque = f"struct alignas({TENSOR_MAP_ALIGNMENT}) TensorMap {{ u8 opaque[{TENSOR_MAP_BYTES}]; }};\n"
+        else:
+            opaque = ""
+        body = "\n".join(lines)
+        return f"{opaque}struct Arguments {{\n{body}\n}};\nstatic_assert(sizeof(Arguments) == {self.size});"
+
+
+def _format_of(c_type: str) -> str:
+    return f"{TENSOR_MAP_BYTES}s" if c_type == "TensorMap" else "Q" if c_type.endswith("*") else _FORMATS[c_type]
+
+
+def _alignment(c_type: str) -> int:
+    return min(struct.calcsize(_format_of(c_type)), TENSOR_MAP_ALIGNMENT)

@@ -1,0 +1,84 @@
+"""Timing a group's candidate kernels on the user's GPU, and remembering the winner."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hipgraph.data_types import Number
+from hipgraph.device import Allocation
+from hipgraph.tensor import Tensor
+from hipgraph_hip.cache import cached, compile_all
+from hipgraph_hip.fusion.group import Group
+from hipgraph_hip.kernel import Kernel
+from hipgraph_hip.launch import HipLauncher
+from hipgraph_hip.memory import WORKSPACE_SLOT, Array, round_up
+from hipgraph_hip.runtime.interface import Compiler, Gpu
+
+_ROUNDS = 5
+_SECONDS_PER_SAMPLE = 1e-3
+_MOST_LAUNCHES_PER_SAMPLE = 20
+_CLEAR_WIN = 0.98
+"""Another candidate must take less than this share of the first one's time, or the difference may be noise."""
+_RANDOM_ELEMENTS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Autotuner:
+    gpu: Gpu
+    compiler: Compiler
+    inputs: Sequence[Tensor]
+    slot_count: int
+
+    def __call__(self, group: Group, candidates: Sequence[Callable[[], Kernel]]) -> Kernel:
+        kernels = [candidate() for candidate in candidates]
+        if len(kernels) == 1:
+            return kernels[0]
+        layouts = [(access.array.dims, access.array.strides) for access in group.accesses]
+        key = [self.gpu.name, self.compiler.identity(self.gpu.target), repr(layouts), *(k.source for k in kernels)]
+        return kernels[int(cached("tuning", key, lambda: b"%d" % self._fastest(group, kernels)))]
+
+    def _fastest(self, group: Group, kernels: Sequence[Kernel]) -> int:
+        binaries = compile_all(self.compiler, self.gpu.target, [kernel.source for kernel in kernels])
+        launchers = [HipLauncher(self.gpu, [k], [b], self.inputs, 0) for k, b in zip(kernels, binaries, strict=True)]
+        arguments, _memory = self._random_arguments(group)
+
+        def seconds(launcher: HipLauncher, launches: int) -> float:
+            def enqueue(stream: int) -> None:
+                for _ in range(launches):
+                    launcher(arguments, stream)
+
+            return self.gpu.time(enqueue) / launches
+
+        warm = min(seconds(launcher, 1) for launcher in launchers)
+        launches = max(1, min(_MOST_LAUNCHES_PER_SAMPLE, int(_SECONDS_PER_SAMPLE / max(warm, 1e-6))))
+        # Taking turns spreads any drift of the clocks over all of them.
+        rounds = [[seconds(launcher, launches) for launcher in launchers] for _ in range(_ROUNDS)]
+        times = [statistics.median(samples) for samples in zip(*rounds, strict=True)]
+        best = times.index(min(times))
+        return best if times[best] < _CLEAR_WIN * times[0] else 0
+
+    def _random_arguments(self, group: Group) -> tuple[tuple[Number, ...], list[Allocation]]:
+        """Zeros would draw less power, and run faster, than real data."""
+        arrays = {access.array.buffer: access.array for access in group.accesses}
+        sizes: dict[int, int] = {}
+        for buffer, array in arrays.items():
+            sizes[buffer.slot] = max(sizes.get(buffer.slot, 0), _lead(array) + buffer.offset + buffer.size)
+        memory = {slot: Allocation(self.gpu, size) for slot, size in sizes.items()}
+        arguments = [1] * self.slot_count + [0]
+        for buffer, array in arrays.items():
+            base = memory[buffer.slot].address
+            arguments[buffer.slot] = base + _lead(array)
+            noise = np.random.default_rng(0).uniform(0, 2, _RANDOM_ELEMENTS).astype(array.data_type.numpy)
+            start, end = base + buffer.offset, base + _lead(array) + buffer.offset + buffer.size
+            for address in range(start, end, noise.nbytes):
+                self.gpu.upload(address, noise.ctypes.data, min(noise.nbytes, end - address), 0)
+        return tuple(arguments), list(memory.values())
+
+
+def _lead(array: Array) -> int:
+    """The bytes to leave before an array's first element: negative strides reach back from it."""
+    if array.buffer.slot == WORKSPACE_SLOT or min(array.strides) >= 0:
+        return 0
+    return round_up(array.buffer.size, 256)

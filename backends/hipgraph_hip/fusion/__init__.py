@@ -1,0 +1,1 @@
+"""From a program's nodes to groups, each of which becomes one kernel."""

@@ -1,0 +1,67 @@
+"""The kernel: one launch, with its whole source."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+
+from hipgraph.ops import View
+from hipgraph_hip.arguments import Arguments
+from hipgraph_hip.fusion.group import Group
+from hipgraph_hip.runtime.interface import Geometry
+from hipgraph_hip.target import Target
+
+_MOST_OPS_IN_NAME = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str
+    """Also its entry point. It lists the first ops, so that a profile is easy to read."""
+    source: str = field(repr=False)
+    geometry: Geometry
+    arguments: Arguments = field(repr=False)
+    method: str
+    """How it works, for `explain`."""
+    notes: tuple[str, ...] = ()
+    """Why it is not faster."""
+
+
+def kernel_name(group: Group) -> str:
+    titles = [node.op.title for node in group.nodes if not isinstance(node.op, View)]
+    return "_".join(["hipgraph", *(titles[:_MOST_OPS_IN_NAME] or ["copy"])])
+
+
+def write_source(
+    target: Target,
+    name: str,
+    settings: Mapping[str, int | bool | str],
+    arguments: Arguments,
+    expression: str,
+    family: Sequence[str],
+) -> str:
+    """Puts a kernel together from the files in kernels/. A string among the `settings` names a type."""
+    definitions = [f"#define ENTRY {name}", f"using Index = {arguments.index_type};"]
+    for key, value in settings.items():
+        if isinstance(value, str):
+            definitions.append(f"using {key} = {value};")
+        else:
+            definitions.append(f"constexpr {type(value).__name__} {key} = {str(value).lower()};")
+    parts = [
+        *map(_file, (f"platform/{target.vendor}", "types", "pointwise")),
+        _part("settings", "\n".join([*definitions, "", arguments.declaration()])),
+        _file("access"),
+        _part("expression", expression),
+        *map(_file, family),
+    ]
+    return "\n".join(parts)
+
+
+@functools.cache
+def _file(name: str) -> str:
+    return _part(f"{name}.hip", (resources.files("hipgraph_hip") / "kernels" / f"{name}.hip").read_text("utf-8"))
+
+
+def _part(title: str, text: str) -> str:
+    """The directive makes a compiler's messages point into the right file."""
+    return f'#line 1 "{title}"\n{text.rstrip()}\n'

@@ -1,0 +1,28 @@
+// A pointwise expression over arrays whose layouts agree. Neighbouring threads take neighbouring runs of
+// WIDTH elements. The last radix counts runs, not elements.
+
+KERNEL(THREADS, 1) ENTRY(KERNEL_ARGUMENT Arguments args) {
+  const Index first = Index(block_index()) * (THREADS * RUNS_PER_THREAD) + thread_index();
+  Expression<1, WIDTH> work[RUNS_PER_THREAD];
+  Point at[RUNS_PER_THREAD];
+
+  // Every load is in flight before the first is needed. A thread past the end reads the last run again.
+  UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
+    locate<0, RANK>(at[i], smaller(first + i * THREADS, args.runs - 1), args);
+    at[i].along[COLUMN_AXIS] *= WIDTH;
+    work[i].load(args, at[i]);
+  }
+  UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
+    if (first + i * THREADS < args.runs) work[i].finish(args, at[i]);
+  }
+
+  // A flat array of any length still moves in whole runs, which leaves fewer than WIDTH elements.
+  if constexpr (HAS_TAIL) {
+    if (first < args.tail) {
+      const Point last = {{args.runs * WIDTH + first}};
+      Expression<1, 1> one;
+      one.load(args, last);
+      one.finish(args, last);
+    }
+  }
+}

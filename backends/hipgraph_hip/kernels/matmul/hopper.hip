@@ -1,0 +1,151 @@
+// The matmul loop for Hopper, on float16 and bfloat16.
+//
+// A block stays on its multiprocessor and works through tiles. One thread of its first warpgroup, the producer,
+// has the copy engine fill a ring of stages. Two more warpgroups, the consumers, multiply them with `wgmma`.
+// They either split each tile's rows, which reuses B best, or TAKE_TURNS at whole tiles, so that one's
+// epilogue runs during the other's math. The CLUSTER blocks of a cluster take tiles one below another, and each
+// fetches a share of their common B for all.
+
+constexpr int THREADS = (1 + CONSUMERS) * warpgroup::THREADS, CONSUMER_WARPS = CONSUMERS * warpgroup::WARPS;
+constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
+constexpr int FIRST_TURN_BARRIER = 1;  // 0 is __syncthreads
+
+// Shared memory holds the stages, the epilogue's buffers, the ring's barriers, and each warp's own barrier.
+constexpr int BUFFERS_OFFSET = STAGES * STAGE_BYTES;
+constexpr int RING_BARRIERS_OFFSET = BUFFERS_OFFSET + CONSUMER_WARPS * WARP_BUFFER_BYTES;
+constexpr int WARP_BARRIERS_OFFSET = RING_BARRIERS_OFFSET + 2 * STAGES * Barrier::BYTES;
+
+// The tiles of one block.
+struct Schedule {
+  const Arguments& args;
+  const u32 rank = CLUSTER > 1 ? rank_in_cluster() : 0, first = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER;
+  const int k_stages = (args.k + PANEL - 1) / PANEL;
+
+  DEVICE TileIndex tile(u32 position) const {
+    TileIndex tile = tile_at(position, args.tile_rows, args.tile_columns);
+    tile.row = tile.row * CLUSTER + rank;
+    return tile;
+  }
+};
+
+template <bool K_MAJOR, int SHARERS>
+DEVICE void fetch_panel(u32 to, const TensorMap& map, int row, int k, int plane, Barrier done) {
+  const int x = K_MAJOR ? k : row, y = K_MAJOR ? row : k;
+  if constexpr (SHARERS > 1) tma::multicast(to, map, x, y, plane, done, (1 << SHARERS) - 1);
+  else tma::load(to, map, x, y, plane, done);
+}
+
+DEVICE void produce(const Arguments& args, Ring ring) {
+  const Schedule schedule{args};
+  for (u32 position = schedule.first; position < args.tiles; position += schedule.stride) {
+    const TileIndex tile = schedule.tile(position);
+    const Point batch = batch_point(args, tile.batch);
+    const int a_plane = batch_offset(args.a_batch_strides, batch), b_plane = batch_offset(args.b_batch_strides, batch);
+    for (int k = 0; k < args.k; k += PANEL, ring.advance()) {
+      ring.empty().wait(ring.parity ^ 1);
+      ring.full().arrive_expecting(STAGE_BYTES);
+      UNROLL for (int i = 0; i < A_PANELS; ++i) {
+        const u32 to = ring.stage() + i * PANEL_BYTES;
+        fetch_panel<A_K_MAJOR, 1>(to, args.a, tile.row * TILE_M + i * PANEL, k, a_plane, ring.full());
+      }
+      UNROLL for (int i = 0; i < B_PANELS; ++i) {
+        if (i % CLUSTER != schedule.rank) continue;
+        const u32 to = ring.stage() + (A_PANELS + i) * PANEL_BYTES;
+        fetch_panel<B_K_MAJOR, CLUSTER>(to, args.b, tile.column * TILE_N + i * PANEL, k, b_plane, ring.full());
+      }
+    }
+  }
+  // The other blocks' consumers arrive at this block's barriers, so it must outlive their last stages.
+  if constexpr (CLUSTER > 1) {
+    for (int i = 0; i < STAGES; ++i, ring.advance()) ring.empty().wait(ring.parity ^ 1);
+  }
+}
+
+// Tells every producer that writes to a stage that this warp is done with it.
+DEVICE void release(Barrier empty, int lane) {
+  if constexpr (CLUSTER > 1) {
+    if (lane < CLUSTER) empty.arrive_in(lane);
+  } else {
+    if (lane == 0) empty.arrive();
+  }
+}
+
+DEVICE void multiply_stage(float (&sums)[SLABS][TILE_N / 2], u32 stage, int first_slab, bool is_first) {
+  warpgroup::begin_multiplies();
+  UNROLL for (int step = 0; step < PANEL / STEP_K; ++step) {
+    const u64 b = descriptor<B_K_MAJOR>(stage + A_PANELS * PANEL_BYTES, step);
+    UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+      const u64 a = descriptor<A_K_MAJOR>(stage + (first_slab + slab) * PANEL_BYTES, step);
+      warpgroup::multiply<Element, TILE_N, A_K_MAJOR, B_K_MAJOR>(sums[slab], a, b, step > 0 || !is_first);
+    }
+  }
+  warpgroup::commit_multiplies();
+}
+
+DEVICE void consume(const Arguments& args, Ring ring, int warp) {
+  const Schedule schedule{args};
+  const int consumer = warp / warpgroup::WARPS, lane = thread_index() % 32;
+  const int turn = TAKES_TURNS ? consumer : 0, first_slab = TAKES_TURNS ? 0 : consumer * SLABS;
+  constexpr int TURNS = CONSUMERS / CONSUMERS_PER_TILE;
+  Epilogue epilogue{args, ring.stages + BUFFERS_OFFSET + warp * WARP_BUFFER_BYTES,
+                    {ring.stages + WARP_BARRIERS_OFFSET + warp * Barrier::BYTES}};
+  float sums[SLABS][TILE_N / 2];
+
+  ring.skip(turn * schedule.k_stages);
+  for (u32 position = schedule.first + turn * schedule.stride; position < args.tiles; position += TURNS * schedule.stride) {
+    const TileIndex tile = schedule.tile(position);
+    const Index row = tile.row * TILE_M + first_slab * PANEL + warp % warpgroup::WARPS * PATCH_ROWS;
+    epilogue.begin(batch_point(args, tile.batch), row, tile.column * TILE_N);
+
+    if (TAKES_TURNS && position != schedule.first) warpgroup::await(FIRST_TURN_BARRIER + consumer);
+    // One stage's multiplies stay in flight while the next are issued.
+    Barrier previous;
+    _Pragma("unroll 1") for (int i = 0; i < schedule.k_stages; ++i, ring.advance()) {
+      ring.full().wait(ring.parity);
+      multiply_stage(sums, ring.stage(), first_slab, i == 0);
+      warpgroup::wait_for_multiplies<1>();
+      if (i > 0) release(previous, lane);
+      previous = ring.empty();
+    }
+    if constexpr (TAKES_TURNS) {
+      if (position + schedule.stride < args.tiles) warpgroup::signal(FIRST_TURN_BARRIER + 1 - consumer);
+      ring.skip(schedule.k_stages);
+    }
+    warpgroup::wait_for_multiplies<0>();
+    release(previous, lane);
+    UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+      UNROLL for (int i = 0; i < TILE_N / 2; ++i) warpgroup::settle(sums[slab][i]);
+    }
+    epilogue.finish(sums);
+  }
+  if (STAGED_OUTPUTS > 0 && lane == 0) tma::wait_for_stores<0>();
+}
+
+KERNEL(THREADS, 1) __cluster_dims__(CLUSTER) ENTRY(KERNEL_ARGUMENT Arguments args) {
+  const u32 base = shared_address(shared_memory);
+  const Ring ring{base, base + RING_BARRIERS_OFFSET};
+  // The shuffle tells the compiler that a warp's lanes agree, which keeps what follows in uniform registers.
+  const int warp = __shfl_sync(~0u, thread_index() / 32, 0);
+
+  if (thread_index() == 0) {
+    tma::prefetch_map(args.a);
+    tma::prefetch_map(args.b);
+    for (Ring each = ring; each.parity == 0; each.advance()) {
+      each.full().init(1);
+      each.empty().init(CLUSTER * CONSUMERS_PER_TILE * warpgroup::WARPS);
+    }
+    for (int i = 0; i < CONSUMER_WARPS; ++i) Barrier{base + WARP_BARRIERS_OFFSET + i * Barrier::BYTES}.init(1);
+    Barrier::publish_inits();
+  }
+  __syncwarp();
+  if constexpr (CLUSTER > 1) sync_cluster();
+  else sync_block();
+
+  if (warp < warpgroup::WARPS) {
+    warpgroup::shrink_to<PRODUCER_REGISTERS>();
+    if (thread_index() == 0) produce(args, ring);
+  } else {
+    warpgroup::grow_to<CONSUMER_REGISTERS>();
+    consume(args, ring, warp - warpgroup::WARPS);
+  }
+}

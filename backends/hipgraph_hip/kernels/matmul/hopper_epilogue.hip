@@ -1,0 +1,111 @@
+// The Hopper loop's epilogue. It works in the accumulators' own layout, one warp and one patch at a time.
+//
+// A patch is 16 rows of 64 columns, and a lane holds 16 pairs of neighbouring columns in it. Full-sized 16-bit
+// arrays are "staged": the copy engine moves their patches through a buffer that the warp owns, and `ldmatrix`
+// and `stmatrix` translate between that and the pairs. Any other array is read and written pair by pair.
+
+constexpr int PATCH_ROWS = 16, PATCH_COLUMNS = 64, PATCH_PAIRS = 16, PATCH_BYTES = 2048, PATCH_ROW_BYTES = 128;
+constexpr int PATCHES_ACROSS = TILE_N / PATCH_COLUMNS, PATCHES = SLABS * PATCHES_ACROSS;
+constexpr int STAGED = STAGED_INPUTS + STAGED_OUTPUTS;
+constexpr int WARP_BUFFER_BYTES = (STAGED_INPUTS + STAGED_OUTPUTS * OUTPUT_BUFFERS) * PATCH_BYTES;
+
+struct Epilogue {
+  const Arguments& args;
+  const u32 buffers;
+  const Barrier inputs_ready;
+  const int lane = thread_index() % 32;
+  u32 patches_done = 0;
+  Point batch;
+  Index first_row, first_column;
+
+  DEVICE Index patch_row(int patch) const { return first_row + patch / PATCHES_ACROSS * PANEL; }
+  DEVICE Index patch_column(int patch) const { return first_column + patch % PATCHES_ACROSS * PATCH_COLUMNS; }
+  DEVICE int plane(int array) const { return batch_offset(args.staged_batch_strides + array * BATCH_RANK, batch); }
+
+  // Where this lane's row of the `group`-th four blocks lies in a patch, under the copy engine's 128-byte swizzle.
+  DEVICE u32 block_row(int group) const {
+    return lane % 16 * PATCH_ROW_BYTES + ((2 * group + lane / 16) ^ lane % 8) * 16;
+  }
+
+  DEVICE void request_inputs(int patch) const {
+    inputs_ready.arrive_expecting(STAGED_INPUTS * PATCH_BYTES);
+    UNROLL for (int i = 0; i < STAGED_INPUTS; ++i) {
+      tma::load(buffers + i * PATCH_BYTES, args.staged[i], patch_column(patch), patch_row(patch), plane(i), inputs_ready);
+    }
+  }
+
+  // Called before the tile's math, which then hides the trip to memory.
+  DEVICE void begin(const Point& tile_batch, Index row, Index column) {
+    batch = tile_batch, first_row = row, first_column = column;
+    if (STAGED_INPUTS == 0 || lane != 0) return;
+    request_inputs(0);
+    UNROLL for (int patch = 1; patch < PATCHES && PREFETCHES; ++patch) {
+      UNROLL for (int i = 0; i < STAGED_INPUTS; ++i) {
+        tma::prefetch_to_l2(args.staged[i], patch_column(patch), patch_row(patch), plane(i));
+      }
+    }
+  }
+
+  DEVICE void finish(const float (&sums)[SLABS][TILE_N / 2]) {
+    _Pragma("unroll (UNROLLS_EPILOGUE ? PATCHES : 1)") for (int patch = 0; patch < PATCHES; ++patch) {
+      float product[2 * PATCH_PAIRS];
+      UNROLL for (int p = 0; p < PATCHES; ++p) {
+        if (p != patch) continue;  // Registers cannot be indexed at run time.
+        UNROLL for (int i = 0; i < 2 * PATCH_PAIRS; ++i) {
+          product[i] = sums[p / PATCHES_ACROSS][p % PATCHES_ACROSS * 2 * PATCH_PAIRS + i];
+        }
+      }
+      finish_patch(patch, product);
+      ++patches_done;
+    }
+  }
+
+  DEVICE void finish_patch(int patch, const float* product) const {
+    // Sums 2i and 2i + 1 are pair i. Pairs alternate between two rows, 8 apart, and then move 8 columns on.
+    constexpr int RUNS = 2 * PATCH_PAIRS / WIDTH;
+    auto row = [&](int sum) { return patch_row(patch) + lane / 4 + sum / 2 % 2 * 8; };
+    auto column = [&](int sum) { return patch_column(patch) + sum / 4 * 8 + lane % 4 * 2 + sum % 2; };
+    auto point = [&](int sum) { return product_point(args, batch, row(sum), column(sum)); };
+
+    Expression<1, WIDTH> work[RUNS];
+    UNROLL for (int run = 0; run < RUNS; ++run) work[run].load(args, point(run * WIDTH));
+
+    u32 pairs[STAGED + 1][PATCH_PAIRS];  // One spare, as an array cannot be empty.
+    if constexpr (STAGED_INPUTS > 0) read_inputs(patch, pairs);
+    UNROLL for (int run = 0; run < RUNS; ++run) {
+      const int sum = run * WIDTH;
+      u32 staged[STAGED + 1];
+      UNROLL for (int i = 0; i < STAGED_INPUTS; ++i) staged[i] = pairs[i][run];
+      work[run].finish(args, point(sum), product + sum, is_inside(args, row(sum), column(sum)), staged);
+      UNROLL for (int i = STAGED_INPUTS; i < STAGED; ++i) pairs[i][run] = staged[i];
+    }
+    if constexpr (STAGED_OUTPUTS > 0) write_outputs(patch, pairs);
+  }
+
+  // Once a patch is in registers its buffer is free, so the next one loads during this one's arithmetic.
+  DEVICE void read_inputs(int patch, u32 (*pairs)[PATCH_PAIRS]) const {
+    inputs_ready.wait(patches_done % 2);
+    UNROLL for (int i = 0; i < STAGED_INPUTS; ++i) {
+      UNROLL for (int group = 0; group < 4; ++group) load_blocks(pairs[i] + 4 * group, buffers + i * PATCH_BYTES + block_row(group));
+    }
+    tma::fence();
+    __syncwarp();
+    if (lane == 0 && patch + 1 < PATCHES) request_inputs(patch + 1);
+  }
+
+  DEVICE void write_outputs(int patch, const u32 (*pairs)[PATCH_PAIRS]) const {
+    auto buffer = [&](int i) { return buffers + (i + patches_done % OUTPUT_BUFFERS * STAGED_OUTPUTS) * PATCH_BYTES; };
+    if (lane == 0) tma::wait_for_stores<OUTPUT_BUFFERS - 1>();
+    __syncwarp();
+    UNROLL for (int i = STAGED_INPUTS; i < STAGED; ++i) {
+      UNROLL for (int group = 0; group < 4; ++group) store_blocks(pairs[i] + 4 * group, buffer(i) + block_row(group));
+    }
+    tma::fence();
+    __syncwarp();
+    if (lane != 0) return;
+    UNROLL for (int i = STAGED_INPUTS; i < STAGED; ++i) {
+      tma::store(buffer(i), args.staged[i], patch_column(patch), patch_row(patch), plane(i));
+    }
+    tma::commit_stores();
+  }
+};

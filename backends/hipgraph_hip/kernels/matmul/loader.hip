@@ -1,0 +1,64 @@
+// Brings one operand's tiles from global memory, through registers, into shared memory. Passing through
+// registers lets it transpose and widen on the way, and works on every GPU.
+//
+// K_MAJOR says whether neighbours in memory differ in k or in the row; neighbouring threads follow them.
+// VECTOR says that those neighbours form aligned runs that end with the matrix.
+
+template <class Source, int ROWS, bool K_MAJOR, bool VECTOR, bool FROM_LAST_THREAD>
+struct Loader {
+  // A piece is one chunk of k in PIECE_ROWS rows. It takes several rows only to be transposed.
+  static constexpr bool TRANSPOSES = VECTOR && !K_MAJOR;
+  static constexpr int PIECE_ROWS = !TRANSPOSES ? 1 : CHUNK_K < 8 ? CHUNK_K : 8;
+  static constexpr int PIECES_DOWN = ROWS / PIECE_ROWS, PIECES = PIECES_DOWN * ROW_CHUNKS;
+  static constexpr int OWN_PIECES = (PIECES + THREADS - 1) / THREADS;
+  static constexpr int LENGTH = !VECTOR ? 1 : K_MAJOR ? CHUNK_K : PIECE_ROWS;
+  static constexpr int LOADS = PIECE_ROWS * CHUNK_K / LENGTH;
+
+  Run<Source, LENGTH> staged[OWN_PIECES][LOADS];
+  const Source* matrix;
+  Index row_offsets[OWN_PIECES], k_stride;
+
+  // With fewer pieces than threads, A's go to the first threads and B's to the last.
+  static DEVICE int piece(int i) {
+    return i * THREADS + thread_index() - (FROM_LAST_THREAD && PIECES < THREADS ? THREADS - PIECES : 0);
+  }
+  static DEVICE bool is_idle() { return PIECES < THREADS && u32(piece(0)) >= PIECES; }
+  static DEVICE int row_of(int i) { return (K_MAJOR ? u32(piece(i)) / ROW_CHUNKS : u32(piece(i)) % PIECES_DOWN) * PIECE_ROWS; }
+  static DEVICE int chunk_of(int i) { return K_MAJOR ? u32(piece(i)) % ROW_CHUNKS : u32(piece(i)) / PIECES_DOWN; }
+
+  // Rows past the edge repeat the last ones. They only reach results that are never stored.
+  DEVICE Loader(const Source* matrix, Index first_row, Index rows, Index row_stride, Index k_stride)
+      : matrix(matrix), k_stride(VECTOR && K_MAJOR ? 1 : k_stride) {
+    UNROLL for (int i = 0; i < OWN_PIECES; ++i) {
+      row_offsets[i] = smaller(first_row + row_of(i), rows - PIECE_ROWS) * row_stride;
+    }
+  }
+
+  // Starts the loads of the tile that begins at `first_k`. Only an EDGE tile can reach `end_k`.
+  template <bool EDGE>
+  DEVICE void fetch(Index first_k, Index end_k) {
+    if (is_idle()) return;
+    UNROLL for (int i = 0; i < OWN_PIECES; ++i) {
+      UNROLL for (int load = 0; load < LOADS; ++load) {
+        const Index k = first_k + chunk_of(i) * CHUNK_K + load;
+        if (EDGE && k >= end_k) staged[i][load] = {};
+        else staged[i][load].load(matrix + (row_offsets[i] + k * k_stride));
+      }
+    }
+  }
+
+  DEVICE void commit(u8* tile) const {
+    if (is_idle()) return;
+    UNROLL for (int i = 0; i < OWN_PIECES; ++i) {
+      const Cursor cursor = Cursor::at(row_of(i), chunk_of(i));
+      UNROLL for (int row = 0; row < PIECE_ROWS; ++row) chunk(staged[i], row).store(tile + cursor.plus(row, 0).offset);
+    }
+  }
+
+  static DEVICE Chunk chunk(const Run<Source, LENGTH>* loads, int row) {
+    auto bits = [&](int k) { return LOADS == 1 ? loads[0].bits(k) : loads[k].bits(row); };
+    if constexpr (is_same<Source, Element> && LOADS == 1) return loads[0];
+    else if constexpr (is_same<Source, Element>) return Chunk::of_bits(bits);
+    else return Chunk::of_values([&](int k) { return Value<Element>(decode<Source>(bits(k))); });
+  }
+};

@@ -1,0 +1,129 @@
+// The matmul loop for any GPU. `Mma`, from mma/, is all that differs between them.
+//
+// A block computes TILE_M x TILE_N of the product, and each of its WAVES_M x WAVES_N waves keeps a part of
+// that in registers. While a wave multiplies one tile of k from shared memory, its loads of the next are in
+// flight. With two STAGES of shared memory that takes one barrier a tile, and with one it takes two.
+
+constexpr int WAVE_M = TILE_M / WAVES_M, WAVE_N = TILE_N / WAVES_N;
+constexpr int ATOMS_M = WAVE_M / Mma::M, ATOMS_N = WAVE_N / Mma::N, STEPS = ROW_CHUNKS / Mma::CHUNKS;
+constexpr int A_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = A_BYTES + TILE_N * ROW_BYTES;
+
+struct Wave {
+  Mma::Sums sums[ATOMS_M][ATOMS_N] = {};
+  const int lane = u32(thread_index()) % WAVE_SIZE, index = u32(thread_index()) / WAVE_SIZE;
+  const int down = u32(index) / WAVES_N, across = u32(index) % WAVES_N;
+  const Cursor a_cursor = Mma::a_cursor(down * WAVE_M, lane), b_cursor = Mma::b_cursor(across * WAVE_N, lane);
+
+  template <int FIRST_STEP, int END_STEP>
+  DEVICE void multiply(const u8* stage) {
+    UNROLL for (int step = FIRST_STEP; step < END_STEP; ++step) {
+      Mma::Fragment a[ATOMS_M];
+      UNROLL for (int i = 0; i < ATOMS_M; ++i) a[i] = Mma::load(stage, a_cursor.plus(i * Mma::M, step * Mma::CHUNKS));
+      UNROLL for (int j = 0; j < ATOMS_N; ++j) {
+        const Mma::Fragment b = Mma::load(stage + A_BYTES, b_cursor.plus(j * Mma::N, step * Mma::CHUNKS));
+        UNROLL for (int i = 0; i < ATOMS_M; ++i) Mma::multiply(sums[i][j], a[i], b);
+      }
+    }
+  }
+};
+
+// The sums leave through shared memory, STRIP_ROWS rows of each wave at a time. There they change from the
+// matrix instruction's layout to whole runs of a row, which the epilogue loads and stores at full width.
+constexpr int STRIP_ROWS = 16, STRIP_ATOMS = STRIP_ROWS / Mma::M, STRIPS = WAVE_M / STRIP_ROWS;
+constexpr int ROW_RUNS = TILE_N / WIDTH, RUNS_PER_THREAD = WAVES_M * STRIP_ROWS * ROW_RUNS / THREADS;
+constexpr int RUNS_IN_FLIGHT = RUNS_PER_THREAD < 2 ? 1 : 2;
+constexpr int CHUNK_SUMS = CHUNK_BYTES / sizeof(Accumulator), SUMS_PER_READ = WIDTH < CHUNK_SUMS ? WIDTH : CHUNK_SUMS;
+static_assert(RUNS_PER_THREAD > 0 && WAVES_M * STRIP_ROWS * TILE_N * sizeof(Accumulator) <= STAGES * STAGE_BYTES);
+
+// Lanes that write together are 1, 2, 4 or 8 rows apart, depending on the instruction, and lanes that read
+// together are two chunks apart. The swizzle gives each of those its own banks.
+DEVICE Accumulator* strip_address(int row, int column) {
+  const int chunk = u32(column) / CHUNK_SUMS;
+  const int flip = 4 * ((row ^ row >> 2 ^ row >> 3) & 1) ^ (row & 2) ^ (chunk >> 3 & 1);
+  return reinterpret_cast<Accumulator*>(shared_memory) + row * TILE_N + (column ^ flip * CHUNK_SUMS);
+}
+
+DEVICE void write_strip(const Wave& wave, int strip) {
+  UNROLL for (int i = 0; i < ATOMS_M; ++i) {
+    if (i / STRIP_ATOMS != strip) continue;  // Registers cannot be indexed at run time.
+    UNROLL for (int j = 0; j < ATOMS_N; ++j) {
+      UNROLL for (int v = 0; v < Mma::VALUES; ++v) {
+        const int row = wave.down * STRIP_ROWS + i % STRIP_ATOMS * Mma::M + Mma::row(wave.lane, v);
+        const int column = wave.across * WAVE_N + j * Mma::N + Mma::column(wave.lane, v);
+        *strip_address(row, column) = Mma::value(wave.sums[i][j], v);
+      }
+    }
+  }
+}
+
+DEVICE void finish_strip(const Arguments& args, const Point& batch, Index first_row, Index first_column) {
+  _Pragma("unroll 1") for (int first = 0; first < RUNS_PER_THREAD; first += RUNS_IN_FLIGHT) {
+    auto strip_row = [&](int i) { return int(u32((first + i) * THREADS + thread_index()) / ROW_RUNS); };
+    auto strip_column = [&](int i) { return int(u32((first + i) * THREADS + thread_index()) % ROW_RUNS * WIDTH); };
+    auto row = [&](int i) { return first_row + strip_row(i) / STRIP_ROWS * WAVE_M + strip_row(i) % STRIP_ROWS; };
+    auto column = [&](int i) { return first_column + strip_column(i); };
+
+    Expression<1, WIDTH> work[RUNS_IN_FLIGHT];
+    UNROLL for (int i = 0; i < RUNS_IN_FLIGHT; ++i) work[i].load(args, product_point(args, batch, row(i), column(i)));
+    UNROLL for (int i = 0; i < RUNS_IN_FLIGHT; ++i) {
+      Accumulator product[WIDTH];
+      UNROLL for (int read = 0; read < WIDTH; read += SUMS_PER_READ) {
+        Run<Accumulator, SUMS_PER_READ> sums;
+        sums.load(strip_address(strip_row(i), strip_column(i) + read));
+        UNROLL for (int j = 0; j < SUMS_PER_READ; ++j) product[read + j] = sums[j];
+      }
+      if (is_inside(args, row(i), column(i))) work[i].finish(args, product_point(args, batch, row(i), column(i)), product);
+    }
+  }
+}
+
+// Chiplets receive blocks in turn, and each has its own L2. This gives each one a consecutive range of tiles.
+DEVICE u32 position_of_block(u32 blocks) {
+  const u32 chiplet = u32(block_index()) % CHIPLETS;
+  return chiplet * (blocks / CHIPLETS) + smaller(chiplet, blocks % CHIPLETS) + u32(block_index()) / CHIPLETS;
+}
+
+KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
+  const TileIndex tile = tile_at(position_of_block(args.tiles), args.tile_rows, args.tile_columns);
+  const Point batch = batch_point(args, tile.batch);
+  const Index first_row = tile.row * TILE_M, first_column = tile.column * TILE_N;
+  Loader<A, TILE_M, A_K_MAJOR, A_VECTOR, false> a(
+      args.a + batch_offset(args.a_batch_strides, batch), first_row, args.m, args.a_row_stride, args.a_k_stride);
+  Loader<B, TILE_N, B_K_MAJOR, B_VECTOR, true> b(
+      args.b + batch_offset(args.b_batch_strides, batch), first_column, args.n, args.b_row_stride, args.b_k_stride);
+  Wave wave;
+
+  // The last tile of k is the only one that can be partial. Taking it first leaves the loop with no guards.
+  const Index last_k = (args.k - 1) / TILE_K * TILE_K;
+  a.fetch<true>(last_k, args.k);
+  b.fetch<true>(last_k, args.k);
+  a.commit(shared_memory);
+  b.commit(shared_memory + A_BYTES);
+  sync_block();
+
+  // With a second stage, the next tile goes in before the last of the math, which then hides the writes.
+  constexpr int COMMIT_STEP = STAGES == 1 ? STEPS : STEPS - (STEPS + 3) / 4;
+  int stage = 0;
+  _Pragma("unroll 1") for (Index k = 0; k < last_k; k += TILE_K) {
+    const int next_stage = (STAGES - 1) * STAGE_BYTES - stage;
+    a.fetch<false>(k, args.k);
+    b.fetch<false>(k, args.k);
+    keep_issue_order();
+    wave.multiply<0, COMMIT_STEP>(shared_memory + stage);
+    keep_issue_order();
+    if constexpr (STAGES == 1) sync_block();
+    a.commit(shared_memory + next_stage);
+    b.commit(shared_memory + next_stage + A_BYTES);
+    wave.multiply<COMMIT_STEP, STEPS>(shared_memory + stage);
+    sync_block();
+    stage = next_stage;
+  }
+  wave.multiply<0, STEPS>(shared_memory + stage);
+
+  _Pragma("unroll 1") for (int strip = 0; strip < STRIPS; ++strip) {
+    sync_block();
+    write_strip(wave, strip);
+    sync_block();
+    finish_strip(args, batch, first_row + strip * STRIP_ROWS, first_column);
+  }
+}

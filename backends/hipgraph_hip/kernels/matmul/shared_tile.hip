@@ -1,0 +1,31 @@
+// The portable loop's operand tiles in shared memory (LDS).
+//
+// Whatever an operand's layout in global memory, its tile has one row for each row of A or column of B, and
+// a row holds 128 bytes of consecutive k as eight 16-byte chunks. Every access moves a whole chunk.
+
+constexpr int CHUNK_BYTES = 16, ROW_CHUNKS = 8, ROW_BYTES = CHUNK_BYTES * ROW_CHUNKS;
+constexpr int CHUNK_K = CHUNK_BYTES / sizeof(Element), TILE_K = CHUNK_K * ROW_CHUNKS;
+using Chunk = Run<Element, CHUNK_K>;
+
+// A row spans all the banks, so chunk c is kept at c ^ swizzle(row). The row's low three bits spread readers,
+// which take consecutive rows. Its next three spread the writers of a transposed operand, whose rows are 4 or 8
+// apart; they enter in an order that also suits the groups of lanes in which AMD's chips serve a read.
+DEVICE constexpr int swizzle(int row) { return (row & 7) ^ (row >> 2 & 2) ^ (row >> 4 & 1) ^ (row >> 3 & 4); }
+
+// The place of one chunk in a tile.
+struct Cursor {
+  int offset;
+
+  static DEVICE Cursor at(int row, int chunk) { return {row * ROW_BYTES + (chunk ^ swizzle(row)) * CHUNK_BYTES}; }
+
+  // Further by constants that share no bit with this row and chunk. The swizzle is linear, so that is one XOR.
+  DEVICE Cursor plus(int rows, int chunks) const {
+    return {(offset ^ (chunks ^ swizzle(rows)) * CHUNK_BYTES) + rows * ROW_BYTES};
+  }
+
+  DEVICE Chunk read(const u8* tile) const {
+    Chunk chunk;
+    chunk.load(tile + offset);
+    return chunk;
+  }
+};

@@ -1,0 +1,35 @@
+// What both matmul loops share: which tile comes when, and where a tile's points are.
+//
+// The product is [batch, m, n]. The first BATCH_RANK axes of the space make up its batch, the next ROW_RANK
+// its rows and the rest its columns, so an epilogue may see the product reshaped or permuted.
+
+// Tiles go down bands of BAND_TILES rows, one column after another, so that the blocks that run together
+// share their operands in L2.
+struct TileIndex { Index batch, row, column; };
+
+DEVICE TileIndex tile_at(u32 position, u32 tile_rows, u32 tile_columns) {
+  const u32 per_batch = tile_rows * tile_columns, per_band = BAND_TILES * tile_columns;
+  const u32 batch = position / per_batch, in_batch = position - batch * per_batch;
+  const u32 band = in_batch / per_band, in_band = in_batch - band * per_band;
+  const u32 height = smaller(tile_rows - band * BAND_TILES, u32(BAND_TILES));
+  return {Index(batch), Index(band * BAND_TILES + in_band % height), Index(in_band / height)};
+}
+
+DEVICE Point batch_point(const Arguments& args, Index batch) {
+  Point at = {};
+  locate<0, BATCH_RANK>(at, batch, args);
+  return at;
+}
+
+DEVICE Index batch_offset(const Index* strides, const Point& batch) {
+  return offset_of<(1u << BATCH_RANK) - 1>(strides, batch);
+}
+
+// A point past the edge moves inside, so that loads need no guard. Stores ask `is_inside`.
+DEVICE Point product_point(const Arguments& args, Point at, Index row, Index column) {
+  locate<BATCH_RANK, BATCH_RANK + ROW_RANK>(at, smaller(row, args.m - 1), args);
+  locate<BATCH_RANK + ROW_RANK, RANK>(at, smaller(column, args.n - WIDTH), args);
+  return at;
+}
+
+DEVICE bool is_inside(const Arguments& args, Index row, Index column) { return row < args.m && column < args.n; }

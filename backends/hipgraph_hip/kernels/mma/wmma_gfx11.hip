@@ -1,0 +1,31 @@
+// The matrix step on AMD's RDNA 3 chips (gfx11): 16 x 16 x 16 WMMA on a wave of 32.
+// fma.hip describes the interface.
+//
+// Lane l supplies all 16 k of row l % 16 of each operand, so the two halves of the wave read the same chunks.
+
+struct Mma {
+  static constexpr int M = 16, N = 16, CHUNKS = 16 / CHUNK_K, VALUES = 8;
+  struct Fragment { Chunk chunks[CHUNKS]; };
+  using Sums = Vector<Accumulator, VALUES>;
+
+  static DEVICE int row(int lane, int v) { return 2 * v + lane / 16; }
+  static DEVICE int column(int lane, int) { return lane % 16; }
+  static DEVICE Cursor a_cursor(int first_row, int lane) { return Cursor::at(first_row + lane % 16, 0); }
+  static DEVICE Cursor b_cursor(int first_row, int lane) { return a_cursor(first_row, lane); }
+  static DEVICE Accumulator value(const Sums& sums, int v) { return sums[v]; }
+
+  static DEVICE Fragment load(const u8* tile, Cursor cursor) {
+    Fragment fragment;
+    UNROLL for (int i = 0; i < CHUNKS; ++i) fragment.chunks[i] = cursor.plus(0, i).read(tile);
+    return fragment;
+  }
+
+  template <class Sum, class F>
+  static DEVICE void multiply(Sum& sums, const F& a, const F& b) {
+    using Operand = Choose<is_same<Element, i8>, Vector<int, 4>, Vector<Choose<is_same<Element, f16>, _Float16, short>, 16>>;
+    const auto x = __builtin_bit_cast(Operand, a), y = __builtin_bit_cast(Operand, b);
+    if constexpr (is_same<Element, f16>) sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(x, y, sums);
+    else if constexpr (is_same<Element, bf16>) sums = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(x, y, sums);
+    else sums = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(true, x, true, y, sums, false);  // signed, no clamp
+  }
+};

@@ -1,0 +1,80 @@
+// What the kernels need from an AMD GPU. nvidia.hip provides the same names.
+// Only clang's builtins appear, so hipRTC and a plain clang both compile it with no header.
+
+#define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads, blocks_per_processor) \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+#define KERNEL_ARGUMENT const
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+extern __attribute__((shared, aligned(16))) unsigned char shared_memory[];
+
+template <class T, int N>
+using Vector = T __attribute__((ext_vector_type(N)));
+
+// One, two or four words that move in a single access.
+template <int N>
+using Words = Vector<u32, N>;
+
+DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE int block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+
+DEVICE void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+// Keeps loads that were issued early from sinking to their first use.
+DEVICE void keep_issue_order() { __builtin_amdgcn_sched_barrier(0); }
+
+DEVICE u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
+DEVICE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
+DEVICE u64 bits_of(double x) { return __builtin_bit_cast(u64, x); }
+DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+DEVICE double double_of(u64 bits) { return __builtin_bit_cast(double, bits); }
+DEVICE float float_of_f16(u32 bits) { return __builtin_bit_cast(_Float16, u16(bits)); }
+
+// Two floats, rounded to nearest even, as the halves of one word.
+DEVICE u32 f16_pair(float low, float high) {
+  return __builtin_bit_cast(u32, Vector<_Float16, 2>{_Float16(low), _Float16(high)});
+}
+
+// `sum` plus the dot product of four signed bytes. Clamping is off, so it wraps.
+DEVICE int dot4(u32 a, u32 b, int sum) {
+#if defined(__GFX11__) || defined(__GFX12__)
+  return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+#elif __has_builtin(__builtin_amdgcn_sdot4)
+  return __builtin_amdgcn_sdot4(a, b, sum, false);
+#else
+  for (int shift = 0; shift < 32; shift += 8) sum = u32(sum) + (signed char)(a >> shift) * (signed char)(b >> shift);
+  return sum;
+#endif
+}
+
+DEVICE u32 fma_f16_pair(u32 a, u32 b, u32 sum) {
+  using Pair = Vector<_Float16, 2>;
+  return __builtin_bit_cast(u32, __builtin_elementwise_fma(__builtin_bit_cast(Pair, a), __builtin_bit_cast(Pair, b),
+                                                           __builtin_bit_cast(Pair, sum)));
+}
+
+namespace math {
+
+#define LIBRARY_FUNCTION(name)                                           \
+  extern "C" __attribute__((device)) float __ocml_##name##_f32(float);   \
+  extern "C" __attribute__((device)) double __ocml_##name##_f64(double); \
+  DEVICE float name(float x) { return __ocml_##name##_f32(x); }          \
+  DEVICE double name(double x) { return __ocml_##name##_f64(x); }
+
+DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+DEVICE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+
+// Single instructions, good to one ulp. They flush subnormals.
+DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
+}  // namespace math

@@ -1,0 +1,93 @@
+// What the kernels need from an NVIDIA GPU. amd.hip provides the same names.
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads, blocks_per_processor) extern "C" __global__ void __launch_bounds__(threads, blocks_per_processor)
+#define KERNEL_ARGUMENT const __grid_constant__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+// One, two or four words that move in a single access.
+template <int N>
+struct alignas(4 * N) Words {
+  u32 words[N];
+  DEVICE u32& operator[](int i) { return words[i]; }
+  DEVICE u32 operator[](int i) const { return words[i]; }
+};
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE int block_index() { return blockIdx.x; }
+DEVICE void sync_block() { __syncthreads(); }
+
+// Keeps loads that were issued early from sinking to their first use. NVIDIA's compiler leaves them alone.
+DEVICE void keep_issue_order() {}
+
+DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
+DEVICE u64 bits_of(double x) { return __double_as_longlong(x); }
+DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
+DEVICE double double_of(u64 bits) { return __longlong_as_double(bits); }
+
+DEVICE float float_of_f16(u32 bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(u16(bits)));
+  return x;
+}
+
+// Two floats, rounded to nearest even, as the halves of one word.
+DEVICE u32 f16_pair(float low, float high) {
+  u32 pair;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+  asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(pair) : "f"(low), "f"(high));
+#endif
+  return pair;
+}
+
+#if __CUDA_ARCH__ >= 800
+#define HAS_BF16_PAIR
+DEVICE u32 bf16_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+#endif
+
+// `sum` plus the dot product of four signed bytes. It wraps.
+DEVICE int dot4(u32 a, u32 b, int sum) {
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
+DEVICE u32 fma_f16_pair(u32 a, u32 b, u32 sum) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
+namespace math {
+
+#define LIBRARY_FUNCTION(name)                        \
+  DEVICE float name(float x) { return ::name##f(x); } \
+  DEVICE double name(double x) { return ::name(x); }
+
+DEVICE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
+DEVICE double fma(double a, double b, double c) { return ::fma(a, b, c); }
+
+// Single instructions, good to two ulp. They flush subnormals.
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace math

@@ -1,0 +1,132 @@
+// The pointwise modes, under their names in docs/ops.md. T is float, double, int or i64.
+// A backward mode takes the gradient, then the forward input. Parameters come last.
+
+namespace op {
+
+// Signed overflow is undefined, so integers add and multiply as unsigned, which wraps.
+template <class T> using Wrapping = Choose<is_floating<T>, T, Bits<T>>;
+
+#define UNARY(name) template <class T> DEVICE auto name(T x)
+#define BINARY(name) template <class T> DEVICE auto name(T a, T b)
+#define BACKWARD(name) template <class T> DEVICE T name(T dy, T x)
+
+BINARY(add) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
+BINARY(sub) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
+BINARY(mul) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
+BINARY(add_square) { return add(a, mul(b, b)); }
+BINARY(max_op) { return a > b || a != a ? a : b; }
+BINARY(min_op) { return a < b || a != a ? a : b; }
+UNARY(identity) { return x; }
+UNARY(gen_index) { return x; }
+UNARY(neg) { return T(-Wrapping<T>(x)); }
+
+BINARY(div) {
+  if constexpr (is_floating<T>) return a / b;
+  else return b == 0 ? T(0) : b == -1 ? neg(a) : a / b;
+}
+
+UNARY(abs) {
+  if constexpr (is_floating<T>) return math::fabs(x);
+  else return x < 0 ? neg(x) : x;
+}
+
+UNARY(ceil) {
+  if constexpr (is_floating<T>) return math::ceil(x);
+  else return x;
+}
+
+UNARY(floor) {
+  if constexpr (is_floating<T>) return math::floor(x);
+  else return x;
+}
+
+BINARY(cmp_eq) { return a == b; }
+BINARY(cmp_neq) { return a != b; }
+BINARY(cmp_gt) { return a > b; }
+BINARY(cmp_ge) { return a >= b; }
+BINARY(cmp_lt) { return a < b; }
+BINARY(cmp_le) { return a <= b; }
+BINARY(logical_and) { return a != T(0) && b != T(0); }
+BINARY(logical_or) { return a != T(0) || b != T(0); }
+UNARY(logical_not) { return x == T(0); }
+template <class T, class Mask> DEVICE T binary_select(T a, T b, Mask mask) { return mask != Mask(0) ? a : b; }
+
+UNARY(erf) { return math::erf(x); }
+UNARY(exp) { return math::exp(x); }
+UNARY(log) { return math::log(x); }
+UNARY(reciprocal) { return T(1) / x; }
+UNARY(rsqrt) { return math::rsqrt(x); }
+UNARY(sin) { return math::sin(x); }
+UNARY(sqrt) { return math::sqrt(x); }
+UNARY(tan) { return math::tan(x); }
+
+// With no slope the lower part is flat even at infinity, where multiplying by 0 would give NaN.
+template <class T>
+DEVICE T relu_fwd(T x, T lower, T upper, T slope) {
+  const T below = slope == T(0) ? lower : add(lower, mul(slope, sub(x, lower)));
+  return x <= lower ? below : x > upper ? upper : x;
+}
+
+template <class T>
+DEVICE T relu_bwd(T dy, T x, T lower, T upper, T slope) {
+  const T below = slope == T(0) ? T(0) : mul(dy, slope);
+  return x <= lower ? below : x > upper ? T(0) : dy;
+}
+
+// The sigmoid family works with 2^x, which is one instruction, so log2(e) is folded into the constants.
+constexpr double LOG2_E = 1.4426950408889634, LN_2 = 0.6931471805599453;
+DEVICE float one_over_one_plus_exp2(float x) { return math::fast_reciprocal(1.0f + math::fast_exp2(x)); }
+DEVICE double one_over_one_plus_exp2(double x) { return 1.0 / (1.0 + math::exp(x * LN_2)); }
+
+UNARY(sigmoid_fwd) { return one_over_one_plus_exp2(x * T(-LOG2_E)); }
+
+// s(x) (1 - s(x)), from the side where 1 - s does not cancel.
+UNARY(sigmoid_slope) {
+  const T tail = sigmoid_fwd(-math::fabs(x));
+  return tail * (T(1) - tail);
+}
+
+BACKWARD(sigmoid_bwd) { return dy * sigmoid_slope(x); }
+UNARY(tanh_fwd) { return math::tanh(x); }
+BACKWARD(tanh_bwd) { return dy * (T(4) * sigmoid_slope(T(2) * x)); }
+
+template <class T> DEVICE T swish_fwd(T x, T beta) { return x * sigmoid_fwd(beta * x); }
+
+template <class T>
+DEVICE T swish_bwd(T dy, T x, T beta) {
+  return dy * (sigmoid_fwd(beta * x) + beta * x * sigmoid_slope(beta * x));
+}
+
+template <class T> DEVICE T elu_fwd(T x, T alpha) { return x > T(0) ? x : alpha * math::expm1(x); }
+template <class T> DEVICE T elu_bwd(T dy, T x, T alpha) { return x > T(0) ? dy : dy * (alpha * math::exp(x)); }
+
+constexpr double SOFTPLUS_LINEAR_FROM = 20;
+
+template <class T>
+DEVICE T softplus_fwd(T x, T beta) {
+  return beta * x > T(SOFTPLUS_LINEAR_FROM) ? x : math::log1p(math::exp(beta * x)) / beta;
+}
+
+template <class T> DEVICE T softplus_bwd(T dy, T x, T beta) { return dy * sigmoid_fwd(beta * x); }
+
+constexpr double SQRT_HALF = 0.7071067811865476, NORMAL_PEAK = 0.3989422804014327;
+UNARY(normal_cdf) { return T(0.5) + T(0.5) * math::erf(x * T(SQRT_HALF)); }
+UNARY(gelu_fwd) { return x * normal_cdf(x); }
+BACKWARD(gelu_bwd) { return dy * (normal_cdf(x) + x * T(NORMAL_PEAK) * math::exp(T(-0.5) * x * x)); }
+
+// (1 + tanh u) / 2 is sigmoid(2u), which is cheaper and keeps its precision in the negative tail.
+// Here 2u = x (LINEAR + CUBIC x^2).
+constexpr double GELU_LINEAR = 2 * 0.7978845608028654, GELU_CUBIC = GELU_LINEAR * 0.044715;
+
+UNARY(gelu_approx_tanh_fwd) {
+  return x * one_over_one_plus_exp2(x * (T(-LOG2_E * GELU_LINEAR) + T(-LOG2_E * GELU_CUBIC) * (x * x)));
+}
+
+BACKWARD(gelu_approx_tanh_bwd) {
+  const T twice_u = x * (T(GELU_LINEAR) + T(GELU_CUBIC) * (x * x));
+  // Far out, x^2 overflows while the slope is already 0.
+  const T bump = x * sigmoid_slope(twice_u);
+  return dy * (sigmoid_fwd(twice_u) + T(GELU_LINEAR) * bump + T(3 * GELU_CUBIC) * bump * x * x);
+}
+
+}  // namespace op

@@ -1,0 +1,162 @@
+// Element types, and the conversions of docs/numerics.md.
+
+#define UNROLL _Pragma("unroll")
+
+namespace math {
+LIBRARY_FUNCTION(ceil) LIBRARY_FUNCTION(erf) LIBRARY_FUNCTION(exp) LIBRARY_FUNCTION(expm1) LIBRARY_FUNCTION(fabs)
+LIBRARY_FUNCTION(floor) LIBRARY_FUNCTION(log) LIBRARY_FUNCTION(log1p) LIBRARY_FUNCTION(rint) LIBRARY_FUNCTION(rsqrt)
+LIBRARY_FUNCTION(sin) LIBRARY_FUNCTION(sqrt) LIBRARY_FUNCTION(tan) LIBRARY_FUNCTION(tanh)
+}  // namespace math
+
+using i8 = signed char;
+using i64 = long long;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+struct boolean { u8 byte; };
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+template <class T> constexpr bool is_16_bit = is_same<T, f16> || is_same<T, bf16>;
+template <class T> constexpr bool is_floating = is_16_bit<T> || is_same<T, float> || is_same<T, double>;
+
+template <bool CONDITION, class Then, class Else> struct Choice { using type = Then; };
+template <class Then, class Else> struct Choice<false, Then, Else> { using type = Else; };
+template <bool CONDITION, class Then, class Else> using Choose = typename Choice<CONDITION, Then, Else>::type;
+
+// An element of T as arithmetic sees it, and as memory holds it.
+template <class T> using Value = Choose<sizeof(T) == 8, T, Choose<is_floating<T>, float, int>>;
+template <class T> using Bits = Choose<sizeof(T) == 8, u64, u32>;
+
+template <class T> DEVICE constexpr T smaller(T a, T b) { return a < b ? a : b; }
+
+DEVICE float infinity() { return float_of(0x7f800000); }
+
+#ifndef HAS_BF16_PAIR
+DEVICE u32 bf16_pair(float low, float high) {
+  constexpr u32 QUIET_NAN = 0x7fc00000, JUST_UNDER_HALF = 0x7fff;
+  auto round = [](float x) { return x != x ? QUIET_NAN : bits_of(x) + JUST_UNDER_HALF + (bits_of(x) >> 16 & 1); };
+  return round(low) >> 16 | (round(high) & 0xffff0000);
+}
+#endif
+
+template <class T>
+DEVICE u32 pair_of(float low, float high) {
+  if constexpr (is_same<T, f16>) return f16_pair(low, high);
+  else return bf16_pair(low, high);
+}
+
+template <class T>
+DEVICE Value<T> decode(Bits<T> bits) {
+  if constexpr (is_same<T, double>) return double_of(bits);
+  else if constexpr (is_same<T, float>) return float_of(bits);
+  else if constexpr (is_same<T, bf16>) return float_of(bits << 16);
+  else if constexpr (is_same<T, f16>) return float_of_f16(bits);
+  else if constexpr (is_same<T, boolean>) return bits != 0;
+  else return T(bits);
+}
+
+template <class T>
+DEVICE Bits<T> encode(Value<T> value) {
+  if constexpr (is_16_bit<T>) return pair_of<T>(value, 0.0f);
+  else if constexpr (is_floating<T>) return bits_of(value);
+  else if constexpr (sizeof(T) == 1) return u8(value);
+  else return value;
+}
+
+// Rounds toward zero and sets the last bit if anything was lost, so that a later rounding is the only one.
+DEVICE float round_to_odd(double x) {
+  const float nearest = float(x);
+  if (double(nearest) == x || x != x) return nearest;
+  return float_of((bits_of(nearest) - (math::fabs(double(nearest)) > math::fabs(x))) | 1);
+}
+
+// To an integer: half to even, saturating, and 0 for NaN.
+template <class To, class From>
+DEVICE Value<To> saturate(From x) {
+  constexpr bool IS_SIGNED = To(-1) < 0;
+  constexpr u64 PAST_HIGHEST = u64(1) << (8 * sizeof(To) - IS_SIGNED);
+  constexpr Value<To> HIGHEST = PAST_HIGHEST - 1, LOWEST = IS_SIGNED ? -HIGHEST - 1 : 0;
+  const From whole = math::rint(x);
+  return x != x ? 0 : whole >= From(PAST_HIGHEST) ? HIGHEST : whole <= From(LOWEST) ? LOWEST : Value<To>(whole);
+}
+
+// A value of the type To. One of 16 bits is not rounded yet: a store rounds two at a time, and any other
+// use goes through `rounded`.
+template <class To, class From>
+DEVICE Value<To> convert(From x) {
+  if constexpr (is_same<To, boolean>) return x != From(0);
+  else if constexpr (is_16_bit<To> && !is_same<From, float> && !is_same<From, bool>) return round_to_odd(double(x));
+  else if constexpr (is_floating<To>) return Value<To>(x);
+  else if constexpr (is_floating<From>) return saturate<To>(x);
+  else return To(x);
+}
+
+template <class T>
+DEVICE float rounded(float x) {
+  // In the high half, a bfloat16 already is a float.
+  if constexpr (is_same<T, bf16>) return float_of(bf16_pair(0.0f, x));
+  else return decode<T>(encode<T>(x));
+}
+
+// N consecutive elements as memory holds them. They move in accesses of up to 16 bytes, aligned to their size.
+template <class T, int N>
+struct Run {
+  static constexpr int BYTES = N * sizeof(T), WORDS = (BYTES + 3) / 4, PER_ACCESS = WORDS < 4 ? WORDS : 4;
+  using Access = Words<PER_ACCESS>;
+  u32 words[WORDS];
+
+  DEVICE void load(const void* address) {
+    if constexpr (BYTES < 4) {
+      words[0] = *static_cast<const Choose<BYTES == 1, u8, u16>*>(address);
+    } else {
+      UNROLL for (int i = 0; i < WORDS; i += PER_ACCESS) {
+        const Access access = static_cast<const Access*>(address)[i / PER_ACCESS];
+        UNROLL for (int j = 0; j < PER_ACCESS; ++j) words[i + j] = access[j];
+      }
+    }
+  }
+
+  DEVICE void store(void* address) const {
+    if constexpr (BYTES < 4) {
+      *static_cast<Choose<BYTES == 1, u8, u16>*>(address) = words[0];
+    } else {
+      UNROLL for (int i = 0; i < WORDS; i += PER_ACCESS) {
+        Access access;
+        UNROLL for (int j = 0; j < PER_ACCESS; ++j) access[j] = words[i + j];
+        static_cast<Access*>(address)[i / PER_ACCESS] = access;
+      }
+    }
+  }
+
+  DEVICE Bits<T> bits(int i) const {
+    if constexpr (sizeof(T) == 8) return words[2 * i] | u64(words[2 * i + 1]) << 32;
+    else if constexpr (sizeof(T) == 4 || N == 1) return words[i];
+    else return words[i * sizeof(T) / 4] >> (8 * i * sizeof(T) % 32) & ((1u << 8 * sizeof(T)) - 1);
+  }
+
+  DEVICE Value<T> operator[](int i) const { return decode<T>(bits(i)); }
+
+  // The run whose element i has the bits `bits_at(i)`.
+  template <class Function>
+  static DEVICE Run of_bits(Function bits_at) {
+    Run run = {};
+    UNROLL for (int i = 0; i < N; ++i) {
+      const Bits<T> bits = bits_at(i);
+      run.words[i * sizeof(T) / 4] |= u32(bits) << (8 * i * sizeof(T) % 32);
+      if constexpr (sizeof(T) == 8) run.words[2 * i + 1] = bits >> 32;
+    }
+    return run;
+  }
+
+  // The run whose element i is `value_at(i)`, rounded.
+  template <class Function>
+  static DEVICE Run of_values(Function value_at) {
+    if constexpr (is_16_bit<T> && N > 1) {
+      Run run;
+      UNROLL for (int i = 0; i < WORDS; ++i) run.words[i] = pair_of<T>(value_at(2 * i), value_at(2 * i + 1));
+      return run;
+    } else {
+      return of_bits([&](int i) { return encode<T>(value_at(i)); });
+    }
+  }
+};

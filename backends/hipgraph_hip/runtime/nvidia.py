@@ -1,0 +1,188 @@
+"""NVIDIA GPUs, through the CUDA driver. They use the primary context, as PyTorch and CuPy do."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hipgraph.device import Location
+from hipgraph.errors import BackendError
+from hipgraph_hip.arguments import TENSOR_MAP_BYTES, TensorMap
+from hipgraph_hip.runtime.interface import Compiler, Enqueue, Geometry, Gpu, Runtime
+from hipgraph_hip.runtime.nvidia_compiler import INSTALL_HINT, Nvrtc
+from hipgraph_hip.target import Target
+
+_MOST_NAME_BYTES = 256
+_MOST_BLOCKS = (1 << 31) - 1
+_PLACEHOLDER_ADDRESS = 1 << 40
+
+
+def _checked(result: tuple[Any, ...], doing: str) -> Any:
+    """The value that a driver call returned after its status."""
+    status = result[0]
+    if status:
+        cause = "the GPU is out of memory" if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else status.name
+        raise BackendError(f"cannot {doing}: {cause}")
+    return result[-1]
+
+
+class NvidiaGpu(Gpu):
+    def __init__(self, driver: Any, ordinal: int) -> None:
+        self._driver = driver
+        self.location = Location("nvidia", ordinal)
+        doing = f"open {self.location}"
+        device = _checked(driver.cuDeviceGet(ordinal), doing)
+        self.name = _checked(driver.cuDeviceGetName(_MOST_NAME_BYTES, device), doing).partition(b"\0")[0].decode()
+
+        def attribute(name: str) -> int:
+            key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_checked(driver.cuDeviceGetAttribute(key, device), doing))
+
+        arch = f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}"
+        # The "a" target has Hopper's own instructions.
+        self.target = Target.named("sm_90a" if arch == "sm_90" else arch, attribute("MULTIPROCESSOR_COUNT"))
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(device), doing)
+        self._functions: dict[bytes, Any] = {}
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        _checked(self._driver.cuCtxPushCurrent(self._context), f"switch to {self.location}")
+        try:
+            yield
+        finally:
+            _checked(self._driver.cuCtxPopCurrent(), f"switch back from {self.location}")
+
+    def _call(self, doing: str, function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
+        with self._current():
+            return _checked(function(*arguments), doing)
+
+    def allocate(self, size: int) -> int:
+        return int(self._call(f"allocate {size:,} bytes on {self.location}", self._driver.cuMemAlloc, size))
+
+    def free(self, address: int) -> None:
+        self._call("finish the GPU's work", self._driver.cuCtxSynchronize)
+        self._call("free GPU memory", self._driver.cuMemFree, address)
+
+    def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
+        self._call("copy to the GPU", self._driver.cuMemcpyHtoDAsync, address, host_address, size, stream)
+        self.synchronize(stream)
+
+    def download(self, host_address: int, address: int, size: int, stream: int) -> None:
+        self._call("copy from the GPU", self._driver.cuMemcpyDtoHAsync, host_address, address, size, stream)
+        self.synchronize(stream)
+
+    def synchronize(self, stream: int) -> None:
+        self._call("finish the GPU's work", self._driver.cuStreamSynchronize, stream)
+
+    def load(self, binary: bytes, entry: str, geometry: Geometry) -> Enqueue:
+        driver, context = self._driver, int(self._context)
+        blocks, threads, shared_memory = geometry
+        if blocks > _MOST_BLOCKS:
+            raise BackendError(f"{entry} needs {blocks:,} blocks, and one launch can have {_MOST_BLOCKS:,}")
+        function = self._function(binary, entry, shared_memory)
+        launch, current_context, doing = driver.cuLaunchKernel, driver.cuCtxGetCurrent, f"launch {entry}"
+
+        def enqueue(parameters: int, stream: int) -> None:
+            if int(current_context()[1]) == context:
+                _checked(launch(function, blocks, 1, 1, threads, 1, 1, shared_memory, stream, parameters, 0), doing)
+            else:
+                with self._current():
+                    enqueue(parameters, stream)
+
+        return enqueue
+
+    def _function(self, binary: bytes, entry: str, shared_memory: int) -> Any:
+        driver, doing = self._driver, f"load {entry}"
+        with self._lock:
+            if binary not in self._functions:
+                module = self._call(doing, driver.cuModuleLoadData, binary)
+                function = self._call(doing, driver.cuModuleGetFunction, module, entry.encode())
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                self._call(doing, driver.cuFuncSetAttribute, function, limit, shared_memory)
+                self._functions[binary] = function
+            return self._functions[binary]
+
+    def time(self, enqueue_work: Callable[[int], None]) -> float:
+        driver, doing = self._driver, "time a kernel"
+        with self._current():
+            start, end = (_checked(driver.cuEventCreate(0), doing) for _ in range(2))
+            try:
+                _checked(driver.cuEventRecord(start, 0), doing)
+                enqueue_work(0)
+                _checked(driver.cuEventRecord(end, 0), doing)
+                _checked(driver.cuEventSynchronize(end), doing)
+                return float(_checked(driver.cuEventElapsedTime(start, end), doing)) / 1000
+            finally:
+                _checked(driver.cuEventDestroy(start), doing)
+                _checked(driver.cuEventDestroy(end), doing)
+
+    def encode_tensor_map(self, tensor_map: TensorMap) -> bytes:
+        driver = self._driver
+        encoded = self._call(
+            "describe an array to the copy engine",
+            driver.cuTensorMapEncodeTiled,
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(tensor_map.dims),
+            _PLACEHOLDER_ADDRESS,
+            [*map(driver.cuuint64_t, tensor_map.dims)],
+            [*map(driver.cuuint64_t, tensor_map.byte_strides)],
+            [*map(driver.cuuint32_t, tensor_map.box)],
+            [driver.cuuint32_t(1)] * len(tensor_map.dims),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
+
+    def point_tensor_map(self, map_address: int, array_address: int) -> None:
+        driver, doing = self._driver, "point the copy engine at an array"
+        tensor_map = driver.CUtensorMap(_ptr=map_address)
+        if driver.cuTensorMapReplaceAddress(tensor_map, array_address)[0]:
+            # It wants a current context, which a new thread lacks.
+            self._call(doing, driver.cuTensorMapReplaceAddress, tensor_map, array_address)
+
+
+class NvidiaRuntime(Runtime):
+    def __init__(self) -> None:
+        self._compiler: Nvrtc | None = None
+        self._gpus: dict[int, NvidiaGpu] = {}
+        self._lock = threading.Lock()
+
+    def sees_gpu(self) -> bool:
+        return Path("/dev/nvidiactl").exists()
+
+    def compiler(self) -> Compiler:
+        self._compiler = self._compiler or Nvrtc()
+        return self._compiler
+
+    def gpu_count(self) -> int:
+        return int(_checked(_driver().cuDeviceGetCount(), "count the NVIDIA GPUs"))
+
+    def gpu(self, ordinal: int | None) -> Gpu:
+        driver, count = _driver(), self.gpu_count()
+        if ordinal is None:
+            has_no_context, current = driver.cuCtxGetDevice()
+            ordinal = 0 if has_no_context else int(current)
+        if ordinal >= count:
+            raise BackendError(f"there is no NVIDIA GPU {ordinal}; this machine has {count}, numbered from 0")
+        with self._lock:
+            if ordinal not in self._gpus:
+                self._gpus[ordinal] = NvidiaGpu(driver, ordinal)
+            return self._gpus[ordinal]
+
+
+def _driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise BackendError(f"the nvidia backend needs the package cuda-bindings; {INSTALL_HINT}") from None
+    try:
+        status = driver.cuInit(0)
+    except (RuntimeError, OSError):
+        raise BackendError("no NVIDIA GPU can be used: NVIDIA's driver (libcuda) is not installed") from None
+    _checked(status, "find an NVIDIA GPU")
+    return driver

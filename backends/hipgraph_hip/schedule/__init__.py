@@ -1,0 +1,1 @@
+"""From a group to kernels: the family, the tiles, the arguments and the grid."""

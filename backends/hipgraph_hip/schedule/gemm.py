@@ -1,0 +1,131 @@
+"""A matmul group as both loops see it: [batch, m, k] by [batch, n, k], and a space for the epilogue."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hipgraph.data_types import DataType, widest_floating
+from hipgraph.ops import Node
+from hipgraph_hip.arguments import Arguments
+from hipgraph_hip.fusion.axes import Axes, AxisStrides, leaves
+from hipgraph_hip.fusion.group import Access, Group
+from hipgraph_hip.memory import ceil_div
+from hipgraph_hip.schedule.space import Space, add_radices, coalesce, index_type
+
+# int8 products are below 2^14, so this many cannot overflow an int32.
+_MOST_EXACT_INT8_TERMS = (1 << 17) - 1
+
+
+class Matrix(NamedTuple):
+    """An operand. Its rows are the product's rows (A) or columns (B)."""
+
+    access: Access
+    rows: int
+    row_stride: int
+    k_stride: int
+    batch_strides: tuple[int, ...]
+
+    @property
+    def is_k_major(self) -> bool:
+        """Whether it runs along k in memory. A dim of size 1 has a stride of 0, and yields to a contiguous one."""
+        if 1 in (self.k_stride, self.row_stride):
+            return self.k_stride == 1
+        return abs(self.k_stride) <= abs(self.row_stride)
+
+
+@dataclass(frozen=True)
+class Gemm:
+    group: Group
+    node: Node
+    a: Matrix
+    b: Matrix
+    k: int
+    space: Space
+    batch_rank: int
+    row_rank: int
+
+    @classmethod
+    def of(cls, group: Group) -> Gemm:
+        product = group.product
+        assert product
+        a, b = product.a, product.b
+        batch, rows, columns, depth = map(leaves, (product.batch, product.rows, product.columns, product.depth))
+        batch, rows = _fold_batch(batch, rows, a.strides, b.strides)
+        batch, columns = _fold_batch(batch, columns, b.strides, a.strides)
+        stored = group.main_store.strides
+        if rows and stored.get(rows[-1]) == 1:
+            # Epilogues run along the columns, so compute the transpose: B^T A^T.
+            a, b, rows, columns = b, a, columns, rows
+
+        tables = [each.strides for each in group.strided]
+        batch_spans = coalesce(batch, [*tables, a.strides, b.strides])
+        row_spans, column_spans = coalesce(rows, tables), coalesce(columns, tables)
+
+        def matrix(access: Access, axes: Axes) -> Matrix:
+            strides = access.strides
+            (own,), (along_k,) = coalesce(axes, [strides]), coalesce(depth, [strides])
+            batch_strides = tuple(span.stride(strides) for span in batch_spans)
+            return Matrix(access, own.extent, own.stride(strides), along_k.stride(strides), batch_strides)
+
+        space = Space((*batch_spans, *row_spans, *column_spans))
+        k = product.a.array.dims[-1]
+        return cls(group, product.node, matrix(a, rows), matrix(b, columns), k, space, len(batch_spans), len(row_spans))
+
+    @property
+    def m(self) -> int:
+        return self.a.rows
+
+    @property
+    def n(self) -> int:
+        return self.b.rows
+
+    @property
+    def batches(self) -> int:
+        return math.prod(self.space.extents[: self.batch_rank])
+
+    @property
+    def element_type(self) -> DataType:
+        return element_type(self.node)
+
+    def tile_count(self, tile_m: int, tile_n: int) -> int:
+        return self.batches * ceil_div(self.m, tile_m) * ceil_div(self.n, tile_n)
+
+    def new_arguments(self) -> Arguments:
+        return Arguments(index_type(self.group, self.space))
+
+    def add_tiling(self, arguments: Arguments, tile_m: int, tile_n: int) -> None:
+        """What matmul/tile_order.hip needs."""
+        add_radices(arguments, self.space.extents)
+        for name, size in (("m", self.m), ("n", self.n), ("k", self.k)):
+            arguments.add(name, "Index", size)
+        arguments.add("tiles", "u32", self.tile_count(tile_m, tile_n))
+        arguments.add("tile_rows", "u32", ceil_div(self.m, tile_m))
+        arguments.add("tile_columns", "u32", ceil_div(self.n, tile_n))
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {"RANK": len(self.space.spans), "BATCH_RANK": self.batch_rank, "ROW_RANK": self.row_rank}
+
+
+def element_type(node: Node) -> DataType:
+    """The type in which a matmul's operands are multiplied: the narrowest that loses nothing."""
+    types, arithmetic = {operand.data_type for operand in node.operands}, node.arithmetic_type
+    cannot_overflow = node.operands[0].dims[-1] <= _MOST_EXACT_INT8_TERMS
+    if types == {DataType.INT8} and (arithmetic is DataType.INT32 or cannot_overflow):
+        return DataType.INT8
+    if arithmetic is DataType.FLOAT and widest_floating(types).size == 2:
+        return widest_floating(types)
+    return arithmetic
+
+
+def _fold_batch(batch: Axes, own: Axes, strides: AxisStrides, partner: AxisStrides) -> tuple[Axes, Axes]:
+    """Moves batch axes that only continue an operand's rows into those rows: [B, S, K] @ W is one tall matmul."""
+    kept = list(batch)
+    for axis in reversed(batch):
+        is_own = strides.get(axis) and not partner.get(axis)
+        if is_own and len(coalesce((axis, *own), [strides])) == 1:
+            own = (axis, *own)
+            kept.remove(axis)
+    return tuple(kept), own

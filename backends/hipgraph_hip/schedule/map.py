@@ -1,0 +1,145 @@
+"""Scheduling a group that is all pointwise."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from hipgraph_hip.arguments import Arguments
+from hipgraph_hip.expression import write_expression
+from hipgraph_hip.fusion.axes import leaves
+from hipgraph_hip.fusion.group import Access, Group
+from hipgraph_hip.kernel import Kernel, kernel_name, write_source
+from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
+from hipgraph_hip.runtime.interface import Geometry
+from hipgraph_hip.schedule.space import Space, add_radices, coalesce, index_type, longest_run
+from hipgraph_hip.target import Target
+
+_THREADS = 256
+_BYTES_IN_FLIGHT = 32
+"""What each thread should be loading at once to keep memory busy."""
+_MOST_RUNS_PER_THREAD = 8
+_MOST_STEPS_PER_THREAD = 512
+"""Everything is unrolled, so this bounds the compile time of a long expression."""
+_MOST_PATCH_BYTES = 512
+"""A patch of every array is in registers at once."""
+_THREAD_ROWS, _THREAD_COLUMNS = 16, 8
+_LEAST_TILED_EXTENT = 8
+
+
+def map_candidates(group: Group, target: Target) -> list[Callable[[], Kernel]]:
+    main = group.main_store.strides
+    axes = sorted(leaves(group.axes), key=lambda axis: -abs(main.get(axis, math.inf)))
+    spans = coalesce(tuple(axes), [each.strides for each in group.strided])
+    across = _disagreeing_axis(group, Space(tuple(spans)))
+    if across is not None:
+        spans.insert(-1, spans.pop(across))
+        return [partial(_tiled, group, Space(tuple(spans)), target)]
+    space = Space(tuple(spans))
+    width = _width(group, space)
+    best = _runs_per_thread(group, space, width, target)
+    others = [runs for runs in (1, 2, 4) if runs != best and _steps(group, width * runs) <= _MOST_STEPS_PER_THREAD]
+    return [partial(_flat, group, space, target, width, runs) for runs in (best, *others)]
+
+
+def _disagreeing_axis(group: Group, space: Space) -> int | None:
+    """An axis other than the last along which some array is contiguous, if tiling over it would pay."""
+    extents = space.extents
+    for access in group.accesses:
+        strides = space.strides(access)
+        if abs(strides[-1]) > 1 and 1 in strides and min(extents[-1], extents[strides.index(1)]) >= _LEAST_TILED_EXTENT:
+            return strides.index(1)
+    return None
+
+
+def _widest_run(accesses: list[Access]) -> int:
+    """Enough elements for full accesses to the narrowest type, within two accesses of the widest."""
+    sizes = [access.data_type.size for access in accesses]
+    return min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
+
+
+def _steps(group: Group, elements: int) -> int:
+    return len(group.values) * elements
+
+
+def _width(group: Group, space: Space) -> int:
+    moving = [access for access in group.accesses if space.strides(access)[-1]]
+    width = _widest_run(moving) if moving else 1
+    if len(space.spans) > 1 or space.extents[0] < width:
+        width = longest_run(space.extents[-1], width)
+    while width > 1 and not (space.has_runs(group.main_store, -1, width) and _fits_registers(group, width)):
+        width //= 2
+    return width
+
+
+def _fits_registers(group: Group, elements: int) -> bool:
+    loaded = sum(load.data_type.size for load in group.loads)
+    return loaded * elements <= _MOST_PATCH_BYTES and _steps(group, elements) <= 2 * _MOST_STEPS_PER_THREAD
+
+
+def _runs_per_thread(group: Group, space: Space, width: int, target: Target) -> int:
+    streamed: list[Access] = [load for load in group.loads if all(space.strides(load))] or [group.main_store]
+    run_bytes = width * sum(access.data_type.size for access in streamed)
+    blocks = math.prod(space.extents) // (width * _THREADS)
+    runs = 1
+    while runs < _MOST_RUNS_PER_THREAD and runs * run_bytes < _BYTES_IN_FLIGHT:
+        runs *= 2
+    is_large = blocks >= runs * target.processors
+    return runs if is_large and _steps(group, width * runs) <= _MOST_STEPS_PER_THREAD else 1
+
+
+def _flat(group: Group, space: Space, target: Target, width: int, runs_per_thread: int) -> Kernel:
+    *outer, columns = space.extents
+    radices = [*outer, columns // width]
+    arguments = Arguments(index_type(group, space))
+    add_radices(arguments, radices)
+    arguments.add("runs", "Index", math.prod(radices))
+    arguments.add("tail", "Index", columns % width)
+    settings = {
+        "RANK": len(radices),
+        "THREADS": _THREADS,
+        "WIDTH": width,
+        "RUNS_PER_THREAD": runs_per_thread,
+        "HAS_TAIL": columns % width > 0,
+    }
+    name = kernel_name(group)
+    source = write_source(
+        target, name, settings, arguments, write_expression(group, space, (1, width), arguments), ["map"]
+    )
+    geometry = Geometry(ceil_div(math.prod(radices), _THREADS * runs_per_thread), _THREADS)
+    notes = _narrow_notes(group, space, width)
+    return Kernel(name, source, geometry, arguments, f"map, {runs_per_thread} x {width} elements a thread", notes)
+
+
+def _narrow_notes(group: Group, space: Space, width: int) -> tuple[str, ...]:
+    moving = [access for access in group.accesses if space.strides(access)[-1]]
+    if math.prod(space.extents) < _THREADS or all(space.has_runs(access, -1, max(width, 2)) for access in moving):
+        return ()
+    return ("an array moves element by element, because its rows are not contiguous and aligned",)
+
+
+def _tiled(group: Group, space: Space, target: Target) -> Kernel:
+    *outer, rows, columns = space.extents
+    widest = min(_widest_run(group.accesses), 8)
+    patch_rows, patch_columns = longest_run(rows, widest), longest_run(columns, widest)
+    while patch_rows * patch_columns > 1 and not _fits_registers(group, patch_rows * patch_columns):
+        if patch_rows >= patch_columns:
+            patch_rows //= 2
+        else:
+            patch_columns //= 2
+    radices = [*outer, ceil_div(rows, patch_rows * _THREAD_ROWS), ceil_div(columns, patch_columns * _THREAD_COLUMNS)]
+    arguments = Arguments(index_type(group, space))
+    add_radices(arguments, radices)
+    arguments.add("rows", "Index", rows)
+    arguments.add("columns", "Index", columns)
+    settings = {
+        "RANK": len(radices),
+        "THREAD_ROWS": _THREAD_ROWS,
+        "THREAD_COLUMNS": _THREAD_COLUMNS,
+        "PATCH_ROWS": patch_rows,
+        "PATCH_COLUMNS": patch_columns,
+    }
+    name = kernel_name(group)
+    expression = write_expression(group, space, (patch_rows, patch_columns), arguments)
+    source = write_source(target, name, settings, arguments, expression, ["map_tiled"])
+    geometry = Geometry(math.prod(radices), _THREAD_ROWS * _THREAD_COLUMNS)
+    return Kernel(name, source, geometry, arguments, f"tiled map, {patch_rows} x {patch_columns} elements a thread")

@@ -1,0 +1,101 @@
+"""Scheduling a matmul on the portable loop."""
+
+from collections.abc import Callable
+from functools import partial
+
+from hipgraph.data_types import DataType
+from hipgraph_hip.expression import C_TYPES, value_type, write_expression
+from hipgraph_hip.kernel import Kernel, kernel_name, write_source
+from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
+from hipgraph_hip.runtime.interface import Geometry
+from hipgraph_hip.schedule.gemm import Gemm, Matrix
+from hipgraph_hip.schedule.portable_tiles import FMA, Instruction, Tile, tiles_for
+from hipgraph_hip.schedule.space import is_aligned, longest_run
+from hipgraph_hip.target import Target
+
+_BAND_TILES = 8
+_WIDEST_RUN = 8
+_MOST_TRANSPOSED_ROWS = 8
+_MOST_EPILOGUE_BYTES = 128
+"""Of loads for one run, which share the registers with the sums."""
+
+
+def portable_candidates(
+    gemm: Gemm, target: Target, instruction: Instruction, notes: tuple[str, ...]
+) -> list[Callable[[], Kernel]]:
+    is_vector = _is_vector(gemm, gemm.a) and _is_vector(gemm, gemm.b)
+    if not is_vector:
+        notes += ("an operand loads element by element, because its rows are not whole, aligned 16-byte runs",)
+
+    def cost(tile: Tile) -> float:
+        return ceil_div(gemm.tile_count(tile.m, tile.n), target.processors) * tile.m * tile.n / tile.speed
+
+    tiles = sorted(tiles_for(target, instruction, gemm.element_type, is_vector=is_vector), key=cost)
+    return [partial(_kernel, gemm, target, instruction, tile, notes) for tile in tiles]
+
+
+def _is_vector(gemm: Gemm, matrix: Matrix) -> bool:
+    """VECTOR of matmul/loader.hip."""
+    length = VECTOR_BYTES // gemm.element_type.size
+    if matrix.is_k_major:
+        along, extent, across = matrix.k_stride, gemm.k, matrix.row_stride
+    else:
+        along, extent, across, length = (
+            matrix.row_stride,
+            matrix.rows,
+            matrix.k_stride,
+            min(length, _MOST_TRANSPOSED_ROWS),
+        )
+    return along == 1 and extent % length == 0 and is_aligned(matrix.access, [across, *matrix.batch_strides], length)
+
+
+def _width(gemm: Gemm) -> int:
+    width = longest_run(gemm.space.extents[-1], _WIDEST_RUN)
+    while width > 1 and width * sum(load.data_type.size for load in gemm.group.loads) > _MOST_EPILOGUE_BYTES:
+        width //= 2
+    return width
+
+
+def _kernel(gemm: Gemm, target: Target, instruction: Instruction, tile: Tile, notes: tuple[str, ...]) -> Kernel:
+    element, width = gemm.element_type, _width(gemm)
+    threads = tile.waves_m * tile.waves_n * target.wave_size
+    sums_in_f16 = instruction is FMA and element is gemm.node.compute_data_type is DataType.HALF
+    settings: dict[str, int | bool | str] = {
+        **gemm.ranks,
+        "Element": C_TYPES[element],
+        "Accumulator": value_type(element),
+        "SUMS_IN_F16": sums_in_f16,
+        "TILE_M": tile.m,
+        "TILE_N": tile.n,
+        "WAVES_M": tile.waves_m,
+        "WAVES_N": tile.waves_n,
+        "WAVE_SIZE": target.wave_size,
+        "THREADS": threads,
+        "STAGES": tile.stages,
+        "BLOCKS_PER_PROCESSOR": tile.blocks_per_processor,
+        "CHIPLETS": target.chiplets,
+        "BAND_TILES": _BAND_TILES,
+        "WIDTH": width,
+    }
+    arguments = gemm.new_arguments()
+    for name, matrix in (("a", gemm.a), ("b", gemm.b)):
+        c_type = C_TYPES[matrix.access.data_type]
+        settings[name.upper()] = c_type
+        settings[f"{name.upper()}_K_MAJOR"] = matrix.is_k_major
+        settings[f"{name.upper()}_VECTOR"] = _is_vector(gemm, matrix)
+        arguments.add(name, f"const {c_type}*", matrix.access.array.buffer)
+        arguments.add(f"{name}_row_stride", "Index", matrix.row_stride)
+        arguments.add(f"{name}_k_stride", "Index", matrix.k_stride)
+        arguments.add(f"{name}_batch_strides", "Index", matrix.batch_strides)
+    gemm.add_tiling(arguments, tile.m, tile.n)
+
+    name = kernel_name(gemm.group)
+    expression = write_expression(gemm.group, gemm.space, (1, width), arguments)
+    family = ["matmul/tile_order", "matmul/shared_tile", f"mma/{instruction.file}", "matmul/loader", "matmul/portable"]
+    source = write_source(target, name, settings, arguments, expression, family)
+    geometry = Geometry(gemm.tile_count(tile.m, tile.n), threads, tile.shared_memory)
+    title = (
+        "half2 FMA" if sums_in_f16 else "dot4" if (instruction, element) == (FMA, DataType.INT8) else instruction.title
+    )
+    method = f"portable matmul loop, {title} on {element}, {tile.m} x {tile.n} tiles, {tile.stages}-stage"
+    return Kernel(name, source, geometry, arguments, method, notes)

@@ -1,0 +1,88 @@
+"""The portable loop's matrix instruction and tiles, for each chip and type."""
+
+from typing import NamedTuple
+
+from hipgraph.data_types import DataType
+from hipgraph_hip.target import Target
+
+ROW_BYTES = 128
+"""Of k, in one row of a tile in shared memory."""
+
+_16_BIT_OR_INT8 = (DataType.HALF, DataType.BFLOAT16, DataType.INT8)
+
+
+class Instruction(NamedTuple):
+    file: str
+    """In kernels/mma/."""
+    title: str
+
+
+FMA = Instruction("fma", "FMA")
+MMA_SYNC = Instruction("mma_sync", "mma.sync")
+MFMA = Instruction("mfma", "MFMA")
+WMMA_GFX11 = Instruction("wmma_gfx11", "WMMA")
+WMMA_GFX12 = Instruction("wmma_gfx12", "WMMA")
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    waves_m: int
+    waves_n: int
+    stages: int
+    blocks_per_processor: int
+    speed: float
+    """Of its inner loop, beside the other tiles of its list."""
+
+    @property
+    def shared_memory(self) -> int:
+        return self.stages * (self.m + self.n) * ROW_BYTES
+
+
+def matrix_instruction(target: Target, element: DataType, *, tf32: bool) -> Instruction:
+    if target.compute_capability >= 80 and (element in _16_BIT_OR_INT8 or (element is DataType.FLOAT and tf32)):
+        return MMA_SYNC
+    if target.chip in ("gfx90a", "gfx942", "gfx950") and element in (*_16_BIT_OR_INT8, DataType.FLOAT):
+        return MFMA
+    # gfx1250 and later changed the instruction again.
+    if target.chip.startswith(("gfx110", "gfx115", "gfx120")) and element in _16_BIT_OR_INT8:
+        return WMMA_GFX12 if target.chip.startswith("gfx12") else WMMA_GFX11
+    return FMA
+
+
+def tiles_for(target: Target, instruction: Instruction, element: DataType, *, is_vector: bool) -> list[Tile]:
+    """Operands that move element by element take a register for each, and 8-byte sums two, so tiles shrink."""
+    if not is_vector or element.size == 8:
+        return [Tile(64, 64, 4, 2 if target.wave_size == 32 else 1, 2, 1, 1.0)]
+    tiles = _NVIDIA_TILES[instruction] if target.vendor == "nvidia" else _AMD_TILES[target.wave_size]
+    return [tile for tile in tiles if tile.shared_memory <= target.shared_memory]
+
+
+_NVIDIA_TILES = {
+    MMA_SYNC: [
+        Tile(128, 256, 2, 4, 2, 1, 1.0),
+        Tile(256, 128, 4, 2, 2, 1, 0.99),
+        Tile(128, 128, 2, 4, 2, 1, 0.8),
+        Tile(64, 64, 2, 2, 2, 4, 0.5),
+    ],
+    FMA: [
+        Tile(128, 128, 4, 2, 2, 1, 1.0),
+        Tile(64, 64, 2, 2, 2, 3, 0.7),
+    ],
+}
+
+# One stage leaves room in 64 KB of LDS for a second block, whose math hides this one's barriers.
+# The speeds are estimates from the ratio of math to LDS traffic; autotune measures them.
+_AMD_TILES = {
+    64: [
+        Tile(128, 128, 2, 2, 1, 2, 1.0),
+        Tile(256, 128, 4, 2, 1, 1, 0.99),
+        Tile(128, 128, 2, 4, 2, 1, 0.8),
+        Tile(64, 64, 2, 2, 2, 2, 0.55),
+    ],
+    32: [
+        Tile(128, 128, 4, 2, 1, 2, 1.0),
+        Tile(128, 128, 4, 2, 2, 1, 0.95),
+        Tile(64, 64, 2, 2, 2, 2, 0.6),
+    ],
+}

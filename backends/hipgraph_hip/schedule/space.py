@@ -1,0 +1,85 @@
+"""The space that a kernel walks, reduced to as few axes as its arrays' layouts allow."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hipgraph import layout
+from hipgraph_hip.arguments import Arguments
+from hipgraph_hip.fusion.axes import Axes, Axis, AxisStrides
+from hipgraph_hip.fusion.group import Access, Coordinate, Group
+from hipgraph_hip.memory import VECTOR_BYTES
+
+# Leaves room for the indices that a last, partial block computes past the end.
+_MOST_32_BIT_ELEMENTS = (1 << 31) - (1 << 20)
+
+
+class Span(NamedTuple):
+    """Neighbouring axes that every array steps through evenly."""
+
+    extent: int
+    innermost: Axis | None
+
+    def stride(self, strides: AxisStrides) -> int:
+        return strides.get(self.innermost, 0) if self.innermost else 0
+
+
+def coalesce(axes: Axes, tables: Sequence[AxisStrides]) -> list[Span]:
+    """At least one span, outermost first."""
+    spans: list[Span] = []
+    for axis in axes:
+        if spans and all(spans[-1].stride(table) == table.get(axis, 0) * axis.extent for table in tables):
+            spans[-1] = Span(spans[-1].extent * axis.extent, axis)
+        else:
+            spans.append(Span(axis.extent, axis))
+    return spans or [Span(1, None)]
+
+
+@dataclass(frozen=True)
+class Space:
+    spans: tuple[Span, ...]
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return tuple(span.extent for span in self.spans)
+
+    def strides(self, strided: Access | Coordinate) -> tuple[int, ...]:
+        table = strided.strides
+        return tuple(span.stride(table) for span in self.spans)
+
+    def has_runs(self, access: Access, axis: int, length: int) -> bool:
+        """Whether `access` is made of aligned runs of `length` elements along `axis`."""
+        strides = list(self.strides(access))
+        return strides.pop(axis) == 1 and is_aligned(access, strides, length)
+
+
+def is_aligned(access: Access, strides: Sequence[int], length: int) -> bool:
+    """Whether runs of `length` elements that lie `strides` apart can each move in whole accesses."""
+    size = access.data_type.size
+    needed = min(length * size, VECTOR_BYTES)
+    return math.gcd(access.array.buffer.alignment, *(stride * size for stride in strides)) % needed == 0
+
+
+def longest_run(extent: int, most: int) -> int:
+    """The largest power of two, up to `most`, that divides `extent`."""
+    return math.gcd(extent, most)
+
+
+def index_type(group: Group, space: Space) -> str:
+    """32-bit indices are much cheaper, and nearly always enough."""
+    reaches = [layout.span(access.array.dims, access.array.strides) for access in group.accesses]
+    counts = [math.prod(space.extents), *(max(access.array.dims) for access in group.operands)]
+    return "int" if max(*reaches, *counts) <= _MOST_32_BIT_ELEMENTS else "i64"
+
+
+def add_radices(arguments: Arguments, radices: Sequence[int]) -> None:
+    """What `locate` needs. For n < 2^31, n / d is (high half of n * multiplier, plus n) >> shift."""
+    shifts = [(radix - 1).bit_length() for radix in radices]
+    arguments.add("radices", "Index", radices)
+    arguments.add(
+        "multipliers",
+        "u32",
+        [(((1 << s) - d) << 32) // d + 1 & 0xFFFFFFFF for d, s in zip(radices, shifts, strict=True)],
+    )
+    arguments.add("shifts", "u32", shifts)
