@@ -3,13 +3,15 @@
 import functools
 from collections.abc import Mapping, Sequence
 
-from hipgraph.backend import Backend, DeviceExecutable, Launcher, Options, Placement
+from hipgraph.backend import DeviceExecutable, Launcher, Options, Placement
+from hipgraph.offline import Compiled, OfflineBackend
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 from hipgraph_hip.autotune import Autotuner
 from hipgraph_hip.cache import compile_all
 from hipgraph_hip.explain import explain
 from hipgraph_hip.launch import HipLauncher
+from hipgraph_hip.offline import compile_build
 from hipgraph_hip.pipeline import Build, Chooser, build, declared_placements, first_candidate
 from hipgraph_hip.runtime.interface import Compiler, Gpu, Runtime
 from hipgraph_hip.schedule.scheduler import Scheduler
@@ -18,7 +20,7 @@ from hipgraph_hip.target import Target
 _MOST_VARIANTS = 32
 
 
-class HipBackend(Backend):
+class HipBackend(OfflineBackend):
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
@@ -31,6 +33,10 @@ class HipBackend(Backend):
 
     def compile(self, program: Program, options: Options) -> "HipExecutable":
         return HipExecutable(program, options, self.runtime.gpu(options.device), self.runtime.compiler())
+
+    def compile_offline(self, program: Program, options: Options, arch: str, keys: Mapping[Tensor, str]) -> Compiled:
+        target = Target.named(arch)
+        return compile_build(program, self.build(program, options, target), self.runtime.compiler(), target, keys)
 
     def build(self, program: Program, options: Options, target: Target) -> Build:
         """The kernels for any target, not compiled yet. It needs no GPU."""

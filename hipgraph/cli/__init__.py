@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from hipgraph.cli import bench, convert, run, show, terminal
+from hipgraph.cli import bench, compile, convert, doctor, run, show, terminal
 from hipgraph.errors import HipGraphError
 
 _BAD_INPUT = 2
@@ -23,6 +23,8 @@ app.command()(run.run)
 app.command()(show.show)
 app.command()(convert.convert)
 app.command()(bench.bench)
+app.command()(compile.compile)
+app.command()(doctor.doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import IO, cast
 
 from hipgraph.errors import BackendError
+from hipgraph.offline import Usage
 from hipgraph_hip.runtime import amd_library
 from hipgraph_hip.runtime.interface import Compiler
 from hipgraph_hip.target import Target
 
 # The kernels use nothing from hipRTC's own header, and parsing it takes longer than compiling most of them.
 _WITHOUT_HEADER = "--hiprtc-no-builtin-header"
+_MOST_IDLE_PROCESSES = 2
 _USING_CLANG = (
     "install a newer ROCm, or set HIPGRAPH_CLANG to a clang that knows the target "
     "and HIP_DEVICE_LIB_PATH to the folder that holds ROCm's ocml.bc"
@@ -29,7 +31,16 @@ def _options(target: Target) -> list[str]:
     return [f"--offload-arch={target.arch}", "-O3", "-std=c++17"]
 
 
-class HipRtc(Compiler):
+class _AmdCompiler(Compiler):
+    def compile_with_usage(self, source: str, target: Target) -> tuple[bytes, Usage]:
+        # Imported here, so that making a plan does not pay for the ELF parser.
+        from hipgraph_hip.runtime.amd_code_object import usage
+
+        binary = self.compile(source, target)
+        return binary, usage(binary)
+
+
+class HipRtc(_AmdCompiler):
     """It runs in child processes, since it crashes on a target that it does not know and aborts on some errors."""
 
     def __init__(self) -> None:
@@ -57,7 +68,8 @@ class HipRtc(Compiler):
                 f"hipRTC ({self._library.name}) died while compiling for {target.arch}: {process.last_words()}\n"
                 f"It does so for a target that it does not know; {_USING_CLANG}"
             ) from None
-        self._idle.append(process)
+        if len(self._idle) < _MOST_IDLE_PROCESSES:
+            self._idle.append(process)
         if binary is None:
             raise BackendError(f"hipRTC cannot compile for {target.arch}:\n{log}")
         return binary
@@ -106,7 +118,7 @@ def _loaded_library(name: str) -> Path:
     return next(path for path in mapped if path.name.startswith(f"{name}.so"))
 
 
-class Clang(Compiler):
+class Clang(_AmdCompiler):
     """clang itself finds ROCm's device libraries: in HIP_DEVICE_LIB_PATH, or in an installed ROCm."""
 
     def __init__(self, command: str) -> None:

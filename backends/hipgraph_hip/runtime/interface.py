@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from hipgraph.device import Device
+from hipgraph.offline import Usage
 from hipgraph_hip.target import Target
 
 
@@ -31,6 +32,10 @@ class Compiler(ABC):
     @abstractmethod
     def compile(self, source: str, target: Target) -> bytes:
         """A loadable binary. Threads may call it at once. A failure's message carries the compiler's log."""
+
+    @abstractmethod
+    def compile_with_usage(self, source: str, target: Target) -> tuple[bytes, Usage]:
+        """As `compile`, with the kernel's registers and spills."""
 
 
 class Gpu(Device):

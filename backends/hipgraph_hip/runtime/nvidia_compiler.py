@@ -1,8 +1,10 @@
 """Compiling for NVIDIA GPUs with NVRTC."""
 
+import re
 from typing import Any
 
 from hipgraph.errors import BackendError
+from hipgraph.offline import Usage
 from hipgraph_hip.runtime.interface import Compiler
 from hipgraph_hip.target import Target
 
@@ -31,6 +33,16 @@ class Nvrtc(Compiler):
 
     def compile(self, source: str, target: Target) -> bytes:
         return self.compile_with_log(source, target)[0]
+
+    def compile_with_usage(self, source: str, target: Target) -> tuple[bytes, Usage]:
+        # A result from the driver's cache would come with no report.
+        binary, log = self.compile_with_log(source, target, "--ptxas-options=--verbose", "--no-cache")
+
+        def reported(what: str) -> int:
+            return sum(map(int, re.findall(rf"(\d+) {what}", log)))
+
+        spills, scratch = reported("bytes spill stores") // 4, reported("bytes stack frame")
+        return binary, Usage(reported("registers"), None, spills, scratch, reported("bytes smem"))
 
     def compile_with_log(self, source: str, target: Target, *extra_options: str) -> tuple[bytes, str]:
         nvrtc = self._nvrtc

@@ -1,0 +1,52 @@
+"""Compiling kernels, and describing their launches, for someone else to launch."""
+
+import math
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from hipgraph.offline import Compiled, CompiledKernel
+from hipgraph.program import Program
+from hipgraph.tensor import Tensor
+from hipgraph_hip.arguments import Content, TensorMap
+from hipgraph_hip.kernel import Kernel
+from hipgraph_hip.memory import Buffer
+from hipgraph_hip.pipeline import Build
+from hipgraph_hip.runtime.interface import Compiler
+from hipgraph_hip.target import Target
+
+_BINARY_SUFFIXES = {"amd": ".co", "nvidia": ".cubin"}
+
+
+def compile_build(
+    program: Program, build: Build, compiler: Compiler, target: Target, keys: Mapping[Tensor, str]
+) -> Compiled:
+    slots = (*program.inputs, *program.outputs)
+
+    def described(content: Content) -> Any:
+        match content:
+            case Buffer(is_scratch=True):
+                return {"workspace": content.offset}
+            case Buffer():
+                return {"tensor": keys[slots[content.slot]]}
+            case Tensor():
+                return {"scalar": keys[content]}
+            case TensorMap():
+                shape = {"dims": content.dims, "byte_strides": content.byte_strides, "box": content.box}
+                return {"tensor_map": described(content.buffer), "data_type": str(content.data_type), **shape}
+            case _:
+                return content if math.isfinite(content) else str(content)
+
+    def compiled(kernel: Kernel) -> CompiledKernel:
+        binary, usage = by_source[kernel.source]
+        fields = [
+            {"name": each.name, "type": each.c_type, "offset": each.offset, "values": [*map(described, each.contents)]}
+            for each in kernel.arguments.fields
+        ]
+        arguments = {"size": kernel.arguments.size, "fields": fields}
+        return CompiledKernel(kernel.name, kernel.source, binary, kernel.method, *kernel.geometry, arguments, usage)
+
+    identity, sources = compiler.identity(target), {kernel.source for kernel in build.kernels}
+    with ThreadPoolExecutor() as pool:
+        by_source = dict(pool.map(lambda source: (source, compiler.compile_with_usage(source, target)), sources))
+    return Compiled(identity, _BINARY_SUFFIXES[target.vendor], build.workspace_size, [*map(compiled, build.kernels)])
