@@ -5,6 +5,7 @@ import pytest
 
 from hipgraph.errors import BackendError
 from tests.amd import small_kernels
+from tests.amd.banks import worst_conflicts
 
 REVERSE = "lds[thread] = p.data[thread]; SYNC(); p.data[thread] = lds[127 - thread];"
 
@@ -54,3 +55,31 @@ def test_wmma_on_gfx11_needs_its_operands_in_both_halves_of_the_wave(machine):
     """
     with pytest.raises(BackendError, match="equal operands in lanes 0 and 16"):
         machine("gfx1100").run(run, body)
+
+
+def conflicts_of_reading(stand_in, chunk):
+    body = f"""
+    float4* chunks = reinterpret_cast<float4*>(lds);
+    for (int i = thread; i < 1024; i += 64) chunks[i] = 0;
+    SYNC();
+    const float4 read = chunks[{chunk}];
+    p.data[thread] = read.x;
+    """
+    small_kernels.run(body, range(64), lds=16384)
+    return worst_conflicts(stand_in.archs[0], stand_in.launches[-1])
+
+
+@pytest.mark.parametrize(
+    ("arch", "chunk", "turns"),
+    [
+        ("gfx942", "lane", 1),
+        ("gfx942", "0", 1),
+        ("gfx942", "lane * 8", 8),
+        ("gfx942", "lane + lane / 16 * 4", 2),  # which would be free of conflicts if lanes were served in order
+        ("gfx1201", "lane + lane / 16 * 4", 1),
+        ("gfx950", "lane", 1),
+        ("gfx950", "lane * 16", 16),
+    ],
+)
+def test_bank_conflicts_are_counted_by_each_familys_groups_of_lanes(machine, arch, chunk, turns):
+    assert machine(arch).run(conflicts_of_reading, chunk) == {"write 128": 1, "read 128": turns}

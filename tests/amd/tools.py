@@ -1,5 +1,6 @@
 """Where the tools that stand in for an AMD GPU are. `.ci/install-tools` installs them."""
 
+import os
 import shutil
 import subprocess
 
@@ -13,6 +14,11 @@ ADDR2LINE = "llvm-addr2line-22"
 
 # The folder of each older hip-python. The newest is the one in the virtual environment.
 HIP_PYTHONS = {"6.3": CHECKOUT / ".tools/hip-python-6.3", "7.2": CHECKOUT / ".tools/hip-python-7.2", "newest": None}
+
+
+def sample(cases, *, usually):
+    """All the cases under HIPGRAPH_TEST_ALL=1, which takes some minutes; otherwise the usual few."""
+    return list(cases if os.environ.get("HIPGRAPH_TEST_ALL") == "1" else usually)
 
 
 def require_tools(hip_python="newest"):

@@ -71,6 +71,7 @@ class HostCompiler:
         return path
 
     def kernel(self, source, entry, arch):
+        source = re.sub(r"(?m)^#line .*", "", source)  # so that a fault's line can be looked up
         described = f'{source}\nextern "C" const emulator::Kernel emulated_kernel = emulator::describe({entry});\n'
         return HostKernel(self.emulator, self.library(described, *_KERNEL_OPTIONS, *_target_macros(arch)), source)
 
@@ -79,7 +80,9 @@ class HostCompiler:
 def _target_macros(arch):
     """What clang defines when it compiles for that GPU."""
     device_code = ["-x", "hip", f"--offload-arch={arch}", "--cuda-device-only", "-nogpuinc", "-nogpulib"]
-    defined = run_tool(CLANG, *device_code, "-dM", "-E", "-", given="")
+    builtins = sorted(set(re.findall(r"__builtin_amdgcn_\w+", (_HERE / "device.h").read_text())))
+    questions = "".join(f"#if __has_builtin({name})\n#define __amdgpu_has_{name} 1\n#endif\n" for name in builtins)
+    defined = run_tool(CLANG, *device_code, "-dM", "-E", "-", given=questions)
     return [f"-D{name}={value}" for name, value in re.findall(r"(?i)#define (__(?:gfx|amdg|hip)\w*) (.*)", defined)]
 
 

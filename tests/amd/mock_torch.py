@@ -1,0 +1,45 @@
+"""As much of PyTorch's ROCm build as hipgraph touches. It becomes the `torch` of an emulated machine."""
+
+from collections import namedtuple
+from types import SimpleNamespace
+
+from hipgraph import layout
+from hipgraph.device import Allocation
+from tests.amd.small_kernels import RUNTIME
+
+Device = namedtuple("Device", ["type", "index"])
+float32, uint8 = "float32", "uint8"
+version = SimpleNamespace(hip="6.3.42134", cuda=None)
+current_streams = {}
+_C = SimpleNamespace(_cuda_getCurrentRawStream=current_streams.__getitem__)
+_pool = []  # Like PyTorch's allocator, it never gives memory back.
+
+
+class Tensor:
+    is_cuda = True
+
+    def __init__(self, shape, strides, dtype, device):
+        self.shape, self._strides, self.dtype, self.device = shape, strides, dtype, device
+        self._memory = Allocation(RUNTIME.gpu(device.index), 4 * layout.span(shape, strides))
+        _pool.append(self._memory)
+
+    def data_ptr(self):
+        return self._memory.address
+
+    def stride(self):
+        return self._strides
+
+    def is_neg(self):
+        return False
+
+
+def empty_strided(shape, strides, *, dtype, device):
+    return Tensor(shape, strides, dtype, device)
+
+
+def empty(size, *, dtype, device):
+    return Tensor((size,), (1,), dtype, Device("cuda", device))
+
+
+def empty_cache():
+    _pool.clear()

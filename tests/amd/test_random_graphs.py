@@ -1,0 +1,21 @@
+"""Random graphs on emulated GPUs agree with the reference: one of wave 64, and both generations of WMMA."""
+
+import pytest
+
+from tests.amd.gpu_arrays import OnGpu
+from tests.amd.tools import sample
+from tests.random_graphs import check_case, random_case
+
+ARCHS = ("gfx942", "gfx1100", "gfx1201")
+SEEDS_EACH = 100
+
+
+def agrees(_, seed, scale):
+    case = random_case(seed, scale=scale)
+    check_case(case, case.graph.compile("amd"), OnGpu())
+
+
+@pytest.mark.parametrize("turn", sample(range(SEEDS_EACH), usually=range(6)))
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_random_graph_agrees_with_the_reference(machine, arch, turn):
+    machine(arch).run(agrees, seed=ARCHS.index(arch) * SEEDS_EACH + turn, scale=4 if turn % 10 == 5 else 1)
