@@ -64,7 +64,10 @@ _NUMPY: dict[DataType, np.dtype[Any]] = {
     DataType.BOOLEAN: np.dtype(np.bool_),
 }
 _NAMES = {data_type: dtype.name for data_type, dtype in _NUMPY.items()}
-_BY_DTYPE = {dtype: data_type for data_type, dtype in _NUMPY.items()}
+_BY_NUMPY: dict[object, DataType] = {
+    **{key: data_type for data_type, dtype in _NUMPY.items() for key in (dtype, dtype.type)},
+    np.longlong: DataType.INT64,
+}
 _SIGNIFICAND_BITS = {DataType.BFLOAT16: 8, DataType.HALF: 11, DataType.FLOAT: 24, DataType.DOUBLE: 53}
 _BY_NAME = {
     **{name: data_type for data_type, name in _NAMES.items()},
@@ -76,12 +79,9 @@ _BY_NAME = {
 def as_data_type(spelling: DataTypeLike) -> DataType:
     if isinstance(spelling, DataType):
         return spelling
-    if isinstance(spelling, np.dtype) and spelling in _BY_DTYPE:  # spelling out a dtype's name is slow
-        return _BY_DTYPE[spelling]
-    if isinstance(spelling, type) and issubclass(spelling, np.generic):
-        name = spelling.__name__
-    else:
-        name = str(spelling).removeprefix("torch.")
+    if isinstance(spelling, np.dtype | type) and spelling in _BY_NUMPY:
+        return _BY_NUMPY[spelling]
+    name = str(spelling).removeprefix("torch.")
     if name.lower() not in _BY_NAME:
         raise GraphError(f"{spelling!r} is not a supported data type; use one of {', '.join(_NAMES.values())}")
     return _BY_NAME[name.lower()]
@@ -137,10 +137,10 @@ def round_number(value: Number, data_type: DataType) -> Number:
         value = float(value)
     except OverflowError:
         return math.inf if value > 0 else -math.inf
-    if data_type is DataType.BFLOAT16 and 2.0**-126 <= abs(value) < 2.0**128:
+    if data_type is DataType.BFLOAT16 and 0 < abs(value) < 2.0**128:
         # ml_dtypes goes through float32, which would round twice.
-        fraction, exponent = math.frexp(value)
-        bits = _SIGNIFICAND_BITS[data_type]
-        value = math.ldexp(round(math.ldexp(fraction, bits)), exponent - bits)
+        exponent = math.frexp(max(abs(value), 2.0**-126))[1]
+        ulp = math.ldexp(1, exponent - _SIGNIFICAND_BITS[data_type])
+        value = math.copysign(round(value / ulp) * ulp, value)
     with np.errstate(over="ignore"):
         return float(data_type.numpy.type(value))

@@ -53,5 +53,8 @@ def refuse_attribute(owner: str, name: str) -> NoReturn:
 
 def refuse_keywords(call: str, keywords: Iterable[str]) -> None:
     for keyword in keywords:
-        fix = f"; write {_KEYWORDS[keyword]}=" if keyword in _KEYWORDS else ""
-        raise GraphError(f"{call} has no parameter {keyword!r}{fix}")
+        raise GraphError(f"{call} has no parameter {keyword!r}{keyword_fix(keyword)}")
+
+
+def keyword_fix(keyword: str) -> str:
+    return f"; write {_KEYWORDS[keyword]}=" if keyword in _KEYWORDS else ""

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+from numpy.typing import NDArray
+
 from hipgraph import layout
 from hipgraph.arrays.kind import Description, Kind, element_type
 from hipgraph.arrays.numpy_arrays import NUMPY, empty
@@ -97,9 +99,17 @@ class DLPackKind(Kind):
     """DLPack has no current stream, so work goes to the default one, which producers order themselves with."""
 
     def describe(self, array: Any) -> Description:
+        return array.description if isinstance(array, OwnArray) else self._describe_capsule(_export(array))
+
+    def as_numpy(self, array: Any) -> NDArray[Any]:
         if isinstance(array, OwnArray):
-            return array.description
+            return super().as_numpy(array)
+        # Only the capsule is sure to keep the exported memory alive.
         capsule = _export(array)
+        return self._describe_capsule(capsule).as_numpy(capsule)
+
+    @staticmethod
+    def _describe_capsule(capsule: object) -> Description:
         tensor, is_writable = _contents(capsule)
         if tensor.device_type not in _VENDORS:
             raise BindingError(f"the array is on DLPack device type {tensor.device_type}, which no backend uses")

@@ -1,8 +1,8 @@
 """Checks on the plain Python arguments of the builder's methods."""
 
 import operator
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from hipgraph.data_types import DataType, DataTypeLike, as_data_type
@@ -10,15 +10,17 @@ from hipgraph.errors import GraphError
 
 
 def integer(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise GraphError(f"{what} must be an integer, got {value!r}")
-    return operator.index(value)
+    if not isinstance(value, bool):
+        with suppress(TypeError):
+            return operator.index(value)
+    raise GraphError(f"{what} must be an integer, got {value!r}")
 
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
-    if not isinstance(values, Iterable) or isinstance(values, str | bytes | set | dict):
-        raise GraphError(f"{what} must be a sequence of integers, got {values!r}")
-    return tuple(integer(value, f"each of {what}") for value in values)
+    if not isinstance(values, str | bytes | set | dict):
+        with suppress(TypeError):
+            return tuple(integer(value, f"each of {what}") for value in values)
+    raise GraphError(f"{what} must be a sequence of integers, got {values!r}")
 
 
 def axis_of(value: Any, rank: int) -> int:

@@ -149,7 +149,8 @@ def _pointwise_op(mode: PointwiseMode, rank: int, options: PointwiseOptions) -> 
         if key in NodeOptions.__annotations__ or (value is None and key in PointwiseOptions.__annotations__):
             continue
         if key not in allowed:
-            raise GraphError(f"this mode has no parameter {key!r}; it takes {', '.join(allowed) or 'none'}")
+            fix = habits.keyword_fix(key) if key == "dtype" else f"; it takes {', '.join(allowed) or 'none'}"
+            raise GraphError(f"this mode has no parameter {key!r}{fix}")
         if key == "axis":
             parameters[key] = arguments.axis_of(value, rank)
         elif (number := as_number(value)) is None:
