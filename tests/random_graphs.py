@@ -284,7 +284,8 @@ class _Generator:
         self.values[tensor] = self.random.uniform(0.5, 2) if data_type.is_floating else self.random.randint(0, 1)
         if data_type.is_integer:
             self.values[tensor] += self.random.randint(1, 3)
-        return _Value(tensor, 2.0)
+        is_viewed = len(self.values) % 4 == 0
+        return _Value(self.graph.reshape(tensor, [1]) if is_viewed else tensor, 2.0)
 
     def output(self, value: _Value, in_place: dict[Tensor, Tensor]) -> None:
         free = [

@@ -1,0 +1,116 @@
+"""The `cpu` backend: random graphs, fusion and memory."""
+
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import hipgraph as hg
+from hipgraph import agreement
+from hipgraph.ops import Matmul, Pointwise
+from tests.numerics.running import assert_same, graph_of, normal
+from tests.random_graphs import GUARD_BYTES, Host, check_case, random_case
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+SEEDS = range(300)
+
+
+@pytest.mark.parametrize("first", SEEDS[::50])
+def test_random_graphs_agree_fused_or_not(first):
+    for seed in range(first, first + 50):
+        case = random_case(seed)
+        check_case(case, case.graph.compile("cpu"))
+        check_case(case, case.graph.compile("cpu", fuse=False) if seed % 2 else case.graph.compile("reference"))
+
+
+@pytest.mark.parametrize("seed", range(1000, 1012))
+def test_random_graphs_of_many_blocks_agree(seed):
+    case = random_case(seed, scale=8)
+    check_case(case, case.graph.compile("cpu"))
+
+
+def test_the_random_graphs_cover_every_mode_and_type_and_hold_results_tightly():
+    cases = [random_case(seed) for seed in SEEDS]
+    nodes = [node for case in cases for node in case.graph.nodes]
+    assert {node.op.mode for node in nodes if isinstance(node.op, Pointwise)} == set(hg.PointwiseMode)
+    assert {t.data_type for case in cases for t in case.graph.inputs} == set(hg.DataType)
+    assert {t.data_type for case in cases for t in case.graph.outputs} == set(hg.DataType)
+    counts = Counter()
+    for case in cases:
+        bounds = agreement.allowed(case.graph, case.inputs)[0]
+        low, high = np.nan_to_num(np.array([bounds.low, bounds.high], np.float64), posinf=1e300, neginf=-1e300)
+        counts["tight"] += np.mean(high - low <= 0.02 * np.abs(low) + 1e-4) > 0.9
+        counts["matmul"] += any(isinstance(node.op, Matmul) for node in case.graph.nodes)
+        counts["in place"] += bool(case.in_place)
+    assert counts["tight"] > 0.85 * len(cases)
+    assert counts["matmul"] > 0.5 * len(cases)
+    assert counts["in place"] > 0.1 * len(cases)
+
+
+def test_a_seed_always_gives_the_same_case():
+    first, second = random_case(7), random_case(7)
+    assert str(first) == str(second)
+    assert [np.asarray(x).tobytes() for x in first.inputs] == [np.asarray(x).tobytes() for x in second.inputs]
+
+
+def test_a_case_notices_a_stray_write_and_a_missing_one():
+    class Leaky(Host):
+        def download(self, buffer):
+            buffer[GUARD_BYTES - 1] ^= 1
+            return buffer
+
+    class Idle:
+        def execute(self, arrays):
+            pass
+
+    case = random_case(0)
+    with pytest.raises(AssertionError, match=r"overwritten at bytes \[-1\]"):
+        check_case(case, case.graph.compile("cpu"), Leaky())
+    with pytest.raises(AssertionError, match="disagree"):
+        check_case(case, Idle())
+
+
+def test_a_matmul_and_its_whole_epilogue_are_two_kernels():
+    g = graph_of(lambda g, x, w, bias: g.relu(x @ w.T + bias) * 2, normal(4, 8), normal(3, 8), normal(3))
+    plan = g.compile("cpu")
+    assert [kernel.name for kernel in plan.kernels] == ["matmul", "add_relu_fwd_mul"]
+    assert "float32[4, 3] = relu_fwd(" in plan.kernels[1].source
+    assert "add_relu_fwd_mul: one pass" in plan.explain()
+    assert [kernel.name for kernel in g.compile("cpu", fuse=False).kernels] == ["matmul", "add", "relu_fwd", "mul"]
+
+
+def test_nodes_that_no_output_needs_do_not_run():
+    g = hg.Graph()
+    x = g.tensor([4])
+    g.exp(x)
+    g.output(-x)
+    assert [kernel.name for kernel in g.compile("cpu").kernels] == ["neg"]
+
+
+def test_a_matmul_that_waits_in_an_output_is_read_before_it_is_overwritten():
+    x, w = np.round(normal(300, 8)), np.round(normal(8, 300))
+    g = hg.Graph()
+    product = g.tensor_like(x) @ g.tensor_like(w)
+    g.output(g.identity(product))
+    g.output((product + 1) * product)
+    copy, square = g.compile("cpu")(x, w)
+    assert_same(copy, x @ w)
+    assert_same(square, (x @ w + 1) * (x @ w))
+
+
+@pytest.mark.parametrize(("fuse", "arrays_at_once"), [(True, 1), (False, 3)])
+def test_a_long_chain_holds_few_arrays_at_once(fuse, arrays_at_once):
+    def chain(g, x):
+        for _ in range(20):
+            x = g.abs(x) - 1
+        return x
+
+    x = normal(1 << 20)
+    plan = graph_of(chain, x).compile("cpu", fuse=fuse)
+    tracemalloc.start()
+    plan(x)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < (arrays_at_once + 0.5) * x.nbytes
