@@ -1,0 +1,51 @@
+"""How GPU time is measured. docs/performance.md gives the reasons."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+LEAST_CALLS = 8
+LEAST_BYTES = 200e6
+MOST_INPUT_SETS = 16
+REPLAYS = 15
+PAUSE_SECONDS = 0.02
+
+Inputs = Sequence[torch.Tensor]
+
+
+def input_sets(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> list[Inputs]:
+    """Enough random sets that a call does not find its inputs in the cache."""
+    size = sum(map(math.prod, shapes)) * dtype.itemsize
+    count = min(MOST_INPUT_SETS, int(LEAST_BYTES // size) + 1)
+    return [[torch.randn(shape, dtype=dtype, device="cuda") for shape in shapes] for _ in range(count)]
+
+
+def microseconds(contestants: Mapping[str, Callable[..., object]], sets: Sequence[Inputs]) -> dict[str, float]:
+    """The median time of one call of each, from device graphs that take turns."""
+    calls = [sets[i % len(sets)] for i in range(len(sets) * math.ceil(LEAST_CALLS / len(sets)))]
+    graphs = {name: capture(function, calls) for name, function in contestants.items()}
+    samples = {name: [] for name in contestants}
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(REPLAYS):
+        for name, graph in graphs.items():
+            time.sleep(PAUSE_SECONDS)
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            samples[name].append(start.elapsed_time(end) * 1000 / len(calls))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def capture(function: Callable[..., object], calls: Sequence[Inputs]) -> torch.cuda.CUDAGraph:
+    function(*calls[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for inputs in calls:
+            function(*inputs)
+    graph.replay()
+    torch.cuda.synchronize()
+    return graph
