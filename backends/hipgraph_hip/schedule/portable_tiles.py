@@ -54,7 +54,10 @@ def tiles_for(target: Target, instruction: Instruction, element: DataType, *, is
     """Operands that move element by element take a register for each, and 8-byte sums two, so tiles shrink."""
     if not is_vector or element.size == 8:
         return [Tile(64, 64, 4, 2 if target.wave_size == 32 else 1, 2, 1, 1.0)]
-    tiles = _NVIDIA_TILES[instruction] if target.vendor == "nvidia" else _AMD_TILES[target.wave_size]
+    if target.vendor == "nvidia":
+        tiles = _NVIDIA_TILES[instruction]
+    else:
+        tiles = (_AMD_FMA_TILES if instruction is FMA else _AMD_TILES)[target.wave_size]
     return [tile for tile in tiles if tile.shared_memory <= target.shared_memory]
 
 
@@ -77,6 +80,7 @@ _AMD_TILES = {
     64: [
         Tile(128, 128, 2, 2, 1, 2, 1.0),
         Tile(256, 128, 4, 2, 1, 1, 0.99),
+        Tile(256, 128, 4, 2, 2, 1, 0.98),
         Tile(128, 128, 2, 4, 2, 1, 0.8),
         Tile(64, 64, 2, 2, 2, 2, 0.55),
     ],
@@ -85,4 +89,10 @@ _AMD_TILES = {
         Tile(128, 128, 4, 2, 2, 1, 0.95),
         Tile(64, 64, 2, 2, 2, 2, 0.6),
     ],
+}
+
+# Without a matrix instruction a lane holds a chunk for each of its rows, so 32 sums fill its registers.
+_AMD_FMA_TILES = {
+    64: [Tile(128, 64, 2, 2, 1, 2, 1.0), Tile(64, 64, 2, 2, 2, 2, 0.8)],
+    32: [Tile(128, 64, 4, 2, 1, 2, 1.0), Tile(64, 64, 4, 2, 2, 2, 0.8)],
 }

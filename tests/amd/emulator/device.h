@@ -26,6 +26,8 @@ UNCHECKED constexpr Kernel describe(void (*entry)(Parameters)) {
 // The stand-in reads the limit from the real code object.
 #define amdgpu_flat_work_group_size(least, most)
 
+#define asm(...) static_assert(#__VA_ARGS__[1] == '"', "only empty assembly is modelled")
+
 // The command line has the answer that clang gives for the GPU.
 #define __has_builtin(name) __amdgpu_has_##name
 

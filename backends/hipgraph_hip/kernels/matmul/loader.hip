@@ -50,7 +50,7 @@ struct Loader {
   DEVICE void commit(u8* tile) const {
     if (is_idle()) return;
     UNROLL for (int i = 0; i < OWN_PIECES; ++i) {
-      const Cursor cursor = Cursor::at(row_of(i), chunk_of(i));
+      const Cursor cursor = {afresh(Cursor::at(row_of(i), chunk_of(i)).offset)};
       UNROLL for (int row = 0; row < PIECE_ROWS; ++row) chunk(staged[i], row).store(tile + cursor.plus(row, 0).offset);
     }
   }

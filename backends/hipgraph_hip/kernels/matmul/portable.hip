@@ -16,13 +16,15 @@ struct Wave {
 
   template <int FIRST_STEP, int END_STEP>
   DEVICE void multiply(const u8* stage) {
+    const Cursor a_first = {afresh(a_cursor.offset)}, b_first = {afresh(b_cursor.offset)};
     UNROLL for (int step = FIRST_STEP; step < END_STEP; ++step) {
       Mma::Fragment a[ATOMS_M];
-      UNROLL for (int i = 0; i < ATOMS_M; ++i) a[i] = Mma::load(stage, a_cursor.plus(i * Mma::M, step * Mma::CHUNKS));
+      UNROLL for (int i = 0; i < ATOMS_M; ++i) a[i] = Mma::load(stage, a_first.plus(i * Mma::M, step * Mma::CHUNKS));
       UNROLL for (int j = 0; j < ATOMS_N; ++j) {
-        const Mma::Fragment b = Mma::load(stage + A_BYTES, b_cursor.plus(j * Mma::N, step * Mma::CHUNKS));
+        const Mma::Fragment b = Mma::load(stage + A_BYTES, b_first.plus(j * Mma::N, step * Mma::CHUNKS));
         UNROLL for (int i = 0; i < ATOMS_M; ++i) Mma::multiply(sums[i][j], a[i], b);
       }
+      UNROLL for (int i = 0; i < ATOMS_M * ATOMS_N; ++i) compute_by_now(sums[i / ATOMS_N][i % ATOMS_N]);
     }
   }
 };

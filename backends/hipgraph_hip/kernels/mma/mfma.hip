@@ -47,3 +47,6 @@ struct Mma {
 #endif
   }
 };
+
+// An MFMA never sinks, and pinning its sums would copy them out of the accumulation registers.
+DEVICE void compute_by_now(const Mma::Sums&) {}

@@ -32,6 +32,16 @@ DEVICE void sync_block() {
 // Keeps loads that were issued early from sinking to their first use.
 DEVICE void keep_issue_order() { __builtin_amdgcn_sched_barrier(0); }
 
+// Keeps arithmetic from sinking past a later branch, with all of its operands held in registers until then.
+template <class T>
+DEVICE void compute_by_now(const T& value) { asm("" : : "v"(value)); }
+
+// The same value. What follows from it is worked out afresh, and so holds no register from before a loop to its end.
+DEVICE int afresh(int value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
 DEVICE u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 DEVICE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 DEVICE u64 bits_of(double x) { return __builtin_bit_cast(u64, x); }
@@ -43,6 +53,13 @@ DEVICE float float_of_f16(u32 bits) { return __builtin_bit_cast(_Float16, u16(bi
 DEVICE u32 f16_pair(float low, float high) {
   return __builtin_bit_cast(u32, Vector<_Float16, 2>{_Float16(low), _Float16(high)});
 }
+
+#if defined(__gfx950__)
+#define HAS_BF16_PAIR
+DEVICE u32 bf16_pair(float low, float high) {
+  return __builtin_bit_cast(u32, __builtin_convertvector((Vector<float, 2>{low, high}), Vector<__bf16, 2>));
+}
+#endif
 
 // `sum` plus the dot product of four signed bytes. Clamping is off, so it wraps.
 DEVICE int dot4(u32 a, u32 b, int sum) {

@@ -26,6 +26,11 @@ DEVICE void sync_block() { __syncthreads(); }
 // Keeps loads that were issued early from sinking to their first use. NVIDIA's compiler leaves them alone.
 DEVICE void keep_issue_order() {}
 
+// Hints that only AMD's compiler needs.
+template <class T>
+DEVICE void compute_by_now(const T&) {}
+DEVICE int afresh(int value) { return value; }
+
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
 DEVICE u64 bits_of(double x) { return __double_as_longlong(x); }
