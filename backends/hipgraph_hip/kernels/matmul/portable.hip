@@ -38,10 +38,10 @@ constexpr int CHUNK_SUMS = CHUNK_BYTES / sizeof(Accumulator), SUMS_PER_READ = WI
 static_assert(RUNS_PER_THREAD > 0 && WAVES_M * STRIP_ROWS * TILE_N * sizeof(Accumulator) <= STAGES * STAGE_BYTES);
 
 // Lanes that write together are 1, 2, 4 or 8 rows apart, depending on the instruction, and lanes that read
-// together are two chunks apart. The swizzle gives each of those its own banks.
+// together are two chunks apart. The swizzle gives each of those its own banks, of 32 or of gfx950's 64.
 DEVICE Accumulator* strip_address(int row, int column) {
   const int chunk = u32(column) / CHUNK_SUMS;
-  const int flip = 4 * ((row ^ row >> 2 ^ row >> 3) & 1) ^ (row & 2) ^ (chunk >> 3 & 1);
+  const int flip = 8 * (row & 1) ^ 4 * ((row ^ row >> 2 ^ row >> 3) & 1) ^ (row & 2) ^ (chunk >> 3 & 1);
   return reinterpret_cast<Accumulator*>(shared_memory) + row * TILE_N + (column ^ flip * CHUNK_SUMS);
 }
 

@@ -42,7 +42,11 @@ struct Mma {
 #if defined(__gfx90a__)
     if constexpr (is_same<T, i8>) MFMA(i32_16x16x16i8, int)
 #else
-    if constexpr (is_same<T, i8>) MFMA(i32_16x16x32_i8, long)
+    if constexpr (is_same<T, i8>) {
+      // Through a struct of two longs, LLVM would read half of the chunk from LDS twice.
+      const auto x = __builtin_bit_cast(Vector<long, 2>, a), y = __builtin_bit_cast(Vector<long, 2>, b);
+      UNROLL for (int i = 0; i < 2; ++i) sums = __builtin_amdgcn_mfma_i32_16x16x32_i8(x[i], y[i], sums, 0, 0, 0);
+    }
 #endif
 #endif
   }
