@@ -1,9 +1,10 @@
 """Build deep-learning graphs, save them in hipDNN's format, and run them as fused GPU kernels."""
 
+from hipgraph.building.attention import Paging, Window
 from hipgraph.data_types import DataType
 from hipgraph.errors import BackendError, BindingError, FormatError, GraphError, HipGraphError
 from hipgraph.graph import Graph, load
-from hipgraph.ops import PointwiseMode
+from hipgraph.ops import PointwiseMode, ReductionMode
 from hipgraph.plan import Plan
 from hipgraph.tensor import Tensor
 
@@ -111,8 +112,11 @@ __all__ = [
     "Graph",
     "GraphError",
     "HipGraphError",
+    "Paging",
     "Plan",
     "PointwiseMode",
+    "ReductionMode",
     "Tensor",
+    "Window",
     "load",
 ]

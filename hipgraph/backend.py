@@ -67,6 +67,8 @@ class Placement(NamedTuple):
     strides: Strides
     alignment: int
     """The largest power of two, up to 16, that divides its address."""
+    length: int | None = None
+    """The elements in a ragged tensor's array, if fewer than its dims say."""
 
 
 class Launcher(Protocol):

@@ -9,9 +9,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from hipgraph import arrays, format, habits, layout
 from hipgraph.backend import Options, load_backend, resolve_backend
 from hipgraph.building import arguments
+from hipgraph.building.attention import Attention
 from hipgraph.building.draft import Draft
 from hipgraph.building.finish import finish, output_strides
-from hipgraph.building.shorthands import Shorthands
+from hipgraph.building.functions import Functions
+from hipgraph.building.movement import Movement
+from hipgraph.building.norms import Norms
+from hipgraph.building.reductions import Reductions
+from hipgraph.building.sliding import SlidingWindows
 from hipgraph.data_types import DataType, DataTypeLike, as_data_type
 from hipgraph.errors import BackendError, BindingError, GraphError
 from hipgraph.ops import Node
@@ -21,7 +26,7 @@ from hipgraph.program import Header, Program, check_output
 from hipgraph.tensor import Tensor
 
 
-class Graph(Shorthands):
+class Graph(Functions, Movement, Norms, Reductions, Attention, SlidingWindows):
     """A computation. Each node is checked by the call that adds it, and a call that fails changes nothing.
 
     The three types are the defaults for inputs and floating outputs, floating intermediates, and arithmetic.

@@ -19,6 +19,24 @@ _MOST_DIMS = 24  # kernels keep one bit for each axis in a word, with a few to s
 DEFAULT_ALIGNMENT = 16
 
 
+@dataclass(frozen=True)
+class Ragged:
+    """How a flat array holds sequences of different lengths. `Sdpa` has the rule."""
+
+    dims: Dims
+    """As if every sequence were the longest."""
+    strides: Strides
+    offsets_uid: int
+    """The input that says where each sequence starts, in units of `multiplier` elements."""
+    multiplier: int = 1
+
+    @property
+    def capacity(self) -> int:
+        """The most elements that the array can have."""
+        one_sequence = layout.span(self.dims[1:], self.strides[1:])
+        return max(layout.span(self.dims, self.strides), self.dims[0] * one_sequence)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
     """A value in a graph. Get one from a `Graph`; it holds no data."""
@@ -36,6 +54,8 @@ class Tensor:
     """A constant's value, or a runtime scalar's default."""
     alignment: int = DEFAULT_ALIGNMENT
     """The byte alignment that a file promises. Plans look at the real address."""
+    ragged: Ragged | None = None
+    """If set, `dims` is the capacity of a flat array, and a caller's may be shorter."""
     _owner: Graph | None = field(default=None, kw_only=True)
 
     # Makes `numpy_scalar * tensor` come to __rmul__.
@@ -63,7 +83,13 @@ class Tensor:
             return f"dims {dims} with strides {strides} do not fit in a 64-bit address space"
         if self.is_scalar and (self.element_count != 1 or self.is_virtual):
             return f"a constant or runtime scalar has one element and is not virtual, got dims {dims}"
+        if self.ragged and (self.is_virtual or self.is_scalar):
+            return "a ragged tensor must be an input or output array"
         return None
+
+    @property
+    def padded_dims(self) -> Dims:
+        return self.ragged.dims if self.ragged else self.dims
 
     @property
     def element_count(self) -> int:
@@ -84,7 +110,7 @@ class Tensor:
         return f"tensor {self.name!r}" if self.name else f"tensor {self.uid}"
 
     def __repr__(self) -> str:
-        return f"<{self.label}: {self.data_type} {list(self.dims)}>"
+        return f"<{self.label}: {'ragged ' if self.ragged else ''}{self.data_type} {list(self.padded_dims)}>"
 
     @property
     def _graph(self) -> Graph:
@@ -104,6 +130,13 @@ class Tensor:
         if rank < 2:
             raise GraphError(f"mT swaps the last two axes, but {self.label} has dims {list(self.dims)}")
         return self._graph.permute(self, [*range(rank - 2), rank - 1, rank - 2])
+
+    def __getitem__(self, subscript: object) -> Tensor:
+        """A view, by NumPy's rules for integers, slices, None and `...`."""
+        return self._graph._subscript(self, subscript)
+
+    # Python would otherwise iterate through __getitem__, adding a node at each step.
+    __iter__ = None
 
     def __matmul__(self, other: Tensor) -> Tensor:
         return self._graph.matmul(self, other)
@@ -134,6 +167,12 @@ class Tensor:
 
     def __rtruediv__(self, other: Number) -> Tensor:
         return self._graph.div(other, self)
+
+    def __pow__(self, other: Operand) -> Tensor:
+        return self._graph.pow(self, other)
+
+    def __rpow__(self, other: Number) -> Tensor:
+        return self._graph.pow(other, self)
 
     if not TYPE_CHECKING:
 

@@ -85,7 +85,7 @@ def _normalized(placements: Mapping[Tensor, Placement]) -> frozenset[tuple[Tenso
     def strides(tensor: Tensor) -> tuple[int, ...]:
         return tuple(s if dim > 1 else 0 for dim, s in zip(tensor.dims, placements[tensor].strides, strict=True))
 
-    return frozenset((tensor, Placement(strides(tensor), found.alignment)) for tensor, found in placements.items())
+    return frozenset((tensor, found._replace(strides=strides(tensor))) for tensor, found in placements.items())
 
 
 def _place(gpu: Gpu) -> str:

@@ -47,9 +47,10 @@ def build(
     arrays = {}
     for slot, tensor in enumerate((*program.inputs, *program.outputs)):
         if tensor in placements:
-            strides, alignment = placements[tensor]
-            size = layout.span(tensor.dims, strides) * tensor.data_type.size
-            arrays[tensor] = Array(Buffer(slot, size, alignment), tensor.data_type, tensor.dims, strides)
+            strides, alignment, length = placements[tensor]
+            dims = tensor.dims if length is None else (length,)
+            size = layout.span(dims, strides) * tensor.data_type.size
+            arrays[tensor] = Array(Buffer(slot, size, alignment), tensor.data_type, dims, strides)
 
     nodes, rules = lower(program), FusionRules(fuses, scheduler.needs_packing)
     groups = fuse(nodes, arrays, rules)

@@ -1,7 +1,7 @@
 """The builder's general op methods. Each turns what a user writes into a checked node in hipDNN's form."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypedDict, Unpack
 
 from hipgraph import habits, layout
@@ -10,7 +10,7 @@ from hipgraph.building.draft import Draft, exact_compute_type
 from hipgraph.data_types import DataType, DataTypeLike, Number, as_number, round_number
 from hipgraph.errors import GraphError
 from hipgraph.layout import Dims, Strides
-from hipgraph.ops import Matmul, Op, Permute, Pointwise, PointwiseMode, Reshape, View
+from hipgraph.ops import Elementwise, Matmul, Op, Permute, Pointwise, PointwiseMode, Reshape, View
 from hipgraph.ops.node import node_label
 from hipgraph.ops.pointwise_modes import as_mode
 from hipgraph.tensor import Operand, Tensor
@@ -52,24 +52,15 @@ class Operations:
 
     def pointwise(self, *inputs: Operand, mode: PointwiseMode | str, **options: Unpack[PointwiseOptions]) -> Tensor:
         """Applies `mode` to each element. Inputs broadcast as in NumPy, and a Python number is a constant."""
-        draft, types = self._draft, self._draft.types
         mode = as_mode(mode)
-        with draft.step(node_label(str(mode), options.get("name"))):
+        with self._draft.step(node_label(str(mode), options.get("name"))):
             Pointwise(mode).check_arity(len(inputs))
-            given = [draft.own(x) if (number := as_number(x)) is None else number for x in inputs]
+            given = self._given(inputs)
             dims = Pointwise.result_dims([x for x in given if isinstance(x, Tensor)])
             op = _pointwise_op(mode, len(dims), options)
             _check_mask_is_last(op, given)
-
-            # GEN_INDEX has no data operands, but its largest index must fit.
-            data = op.data_operands(given) or [max(dims) - 1]
-            compute = _named_compute(options) or types.compute(data, has_integer_form=op.has_integer_form)
-            operands = [x if isinstance(x, Tensor) else self._constant(x, compute) for x in given]
-            computed = DataType.BOOLEAN if _gives_boolean(op, given) else compute
-            natural = types.natural_result(computed, *_by_precedence(op.data_operands(operands), dims))
-            strides = next((x.strides for x in operands if x.dims == dims), layout.row_major(dims))
             shared: Any = {key: value for key, value in options.items() if key in NodeOptions.__annotations__}
-            return self._add(op, operands, dims, layout.dense_like(dims, strides), compute, computed, natural, shared)
+            return self._elementwise(op, given, dims, shared)
 
     def reshape(self, x: Tensor, dims: Sequence[int], **options: Unpack[NodeOptions]) -> Tensor:
         """A view of the elements of `x`, in logical row-major order, with other dims. One dim may be -1."""
@@ -88,13 +79,24 @@ class Operations:
             order = tuple(arguments.axis_of(axis, rank) for axis in arguments.integers(axes, "axes"))
             return self._view(Permute(order), x, options)
 
+    def _elementwise(self, op: Elementwise, given: Sequence[Operand], dims: Dims, options: NodeOptions) -> Tensor:
+        # GEN_INDEX has no data operands, but its largest index must fit.
+        data = op.data_operands(given) or [max(dims) - 1]
+        compute = self._compute(options, data, has_integer_form=op.has_integer_form)
+        operands = [self._operand(x, compute) for x in given]
+        computed = DataType.BOOLEAN if isinstance(op, Pointwise) and _gives_boolean(op, given) else compute
+        natural = self._draft.types.natural_result(computed, *_by_precedence(op.data_operands(operands), dims))
+        strides = next((x.strides for x in operands if x.dims == dims), layout.row_major(dims))
+        return self._add(op, operands, dims, layout.dense_like(dims, strides), compute, computed, natural, options)
+
     def _view(self, op: View, x: Tensor, options: NodeOptions) -> Tensor:
         draft = self._draft
         dims = op.result_dims(x)
         declared = arguments.optional_type(options.get("data_type"))
         if declared not in (None, x.data_type):
             x = draft.add_cast(x, declared)
-        strides = op.result_strides(x.dims, x.strides) or layout.row_major(dims)
+        # A file cannot hold a negative stride. Backends work out the real ones from the op.
+        strides = tuple(map(abs, op.result_strides(x.dims, x.strides) or layout.row_major(dims)))
         compute = _named_compute(options) or exact_compute_type(x.data_type)
         view = self._add(op, [x], dims, strides, compute, compute, compute, {**options, "data_type": x.data_type})
         if declared is None and x in draft.types.natural:
@@ -107,6 +109,23 @@ class Operations:
             x = self._draft.add_cast(x, data_type)
         # hipDNN's matmul wants operands of one rank.
         return x if len(x.dims) == rank else self._view(Reshape(layout.with_rank(x.dims, rank)), x, {})
+
+    def _given(self, inputs: Iterable[object]) -> list[Operand]:
+        """Each input as a Python number, or checked to be a tensor of this graph."""
+        return [self._draft.own(x) if (number := as_number(x)) is None else number for x in inputs]
+
+    def _compute(self, options: NodeOptions, operands: Sequence[Operand], *, has_integer_form: bool) -> DataType:
+        return _named_compute(options) or self._draft.types.compute(operands, has_integer_form=has_integer_form)
+
+    def _operand(self, given: Operand, compute: DataType) -> Tensor:
+        return given if isinstance(given, Tensor) else self._constant(given, compute)
+
+    def _with_natural_type_of(self, x: Tensor, result: Tensor) -> Tensor:
+        """`result`, which comes from `x` through intermediates whose declared types say nothing of the user's."""
+        types = self._draft.types
+        if result in types.natural:
+            types.natural[result] = types.natural_result(types.natural[result], [x])
+        return result
 
     def _constant(self, number: Number, compute: DataType) -> Tensor:
         data_type = DataType.FLOAT if compute is DataType.BOOLEAN else compute
@@ -127,7 +146,13 @@ class Operations:
         natural: DataType,
         options: NodeOptions,
     ) -> Tensor:
-        """Adds the node. Unless the user names a type, its result is an intermediate for a `computed` value."""
+        result = self._result(dims, strides, computed, natural, options)
+        return self._draft.add_node(op, operands, result, compute, result.name)
+
+    def _result(
+        self, dims: Dims, strides: Strides, computed: DataType, natural: DataType, options: NodeOptions
+    ) -> Tensor:
+        """A node's main result. Unless the user names a type, it is an intermediate for a `computed` value."""
         draft = self._draft
         habits.refuse_keywords("it", [key for key in options if key not in NodeOptions.__annotations__])
         declared = arguments.optional_type(options.get("data_type"))
@@ -135,7 +160,7 @@ class Operations:
         result = draft.add_tensor(data_type, dims, strides, name=options.get("name"), is_virtual=True)
         if declared is None:
             draft.types.natural[result] = natural
-        return draft.add_node(op, operands, result, compute, result.name)
+        return result
 
 
 def _named_compute(options: NodeOptions) -> DataType | None:

@@ -39,7 +39,8 @@ def pack(node: Node) -> Variant:
     record = table.record(**{name: _stored(value) for name, value in values.items() if value is not None})
     if op.table in _HIPDNN_OPS:
         uids = {_uid_field(port): tensor.uid for port, tensor in (*node.inputs.items(), *node.outputs.items())}
-        return Variant(op.table, record | uids)
+        # The offsets of a ragged tensor are at a port with no field: the file has them on the tensor.
+        return Variant(op.table, record | {name: uid for name, uid in uids.items() if name in table.fields})
     custom = schema.table(_CUSTOM).record(
         custom_op_id=_OUR_PREFIX + op.kind,
         input_tensor_uids=tuple(tensor.uid for tensor in node.operands),
@@ -59,7 +60,7 @@ def unpack(attributes: Variant | None) -> Application:
         raise FormatError(f"this version cannot run {type_name} nodes; of hipDNN's it has {', '.join(_HIPDNN_OPS)}")
     op_class, rest = _HIPDNN_OPS[type_name], dict(record)
     inputs, outputs = (
-        {port: uid for port in ports if (uid := rest.pop(_uid_field(port))) is not None}
+        {port: uid for port in ports if (uid := rest.pop(_uid_field(port), None)) is not None}
         for ports in (op_class.input_ports, op_class.output_ports)
     )
     return Application(_op(op_class, rest), inputs, outputs)
@@ -69,10 +70,10 @@ def _unpack_custom(record: Record) -> Application:
     op_id = record["custom_op_id"]
     if op_id not in _CUSTOM_OPS:
         raise FormatError(f"this version cannot run the custom op {op_id!r}; it has {', '.join(_CUSTOM_OPS)}")
-    op_class = _CUSTOM_OPS[op_id]
+    op_class, inputs = _CUSTOM_OPS[op_id], record["input_tensor_uids"]
     return Application(
         _op(op_class, binary_reader.read(bytes(record["data"]), schema.table(op_class.table))),
-        _by_port(op_class.input_ports, record["input_tensor_uids"], f"inputs of {op_id}"),
+        _by_port(op_class.input_ports_for(len(inputs)), inputs, f"inputs of {op_id}"),
         _by_port(op_class.output_ports, record["output_tensor_uids"], f"outputs of {op_id}"),
     )
 

@@ -1,16 +1,18 @@
 """Between a program and the record of a graph. Whatever a record sets and a program cannot hold is refused."""
 
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 from hipgraph.data_types import DataType
 from hipgraph.errors import FormatError, GraphError
 from hipgraph.format import attributes, constants
 from hipgraph.format.schema import GRAPH, NODE, TENSOR, Record
-from hipgraph.ops import Node
+from hipgraph.ops import Node, Sdpa
 from hipgraph.program import Header, Program
-from hipgraph.tensor import DEFAULT_ALIGNMENT, Tensor
+from hipgraph.tensor import DEFAULT_ALIGNMENT, Ragged, Tensor
 
 _UNSET = "UNSET"
 _DEFAULT_TYPES = ("io_data_type", "intermediate_data_type", "compute_data_type")
@@ -32,7 +34,7 @@ def of_program(program: Program) -> Record:
 
 
 def _tensor_record(tensor: Tensor) -> Record:
-    return TENSOR.record(
+    record = TENSOR.record(
         uid=tensor.uid,
         name=tensor.name,
         data_type=tensor.data_type.name,
@@ -43,6 +45,10 @@ def _tensor_record(tensor: Tensor) -> Record:
         is_runtime_pass_by_value=tensor.is_runtime_scalar,
         alignment=tensor.alignment,
     )
+    if ragged := tensor.ragged:
+        offsets = {"ragged_offset_tensor_uid": ragged.offsets_uid, "ragged_offset_multiplier": ragged.multiplier}
+        return record | offsets | {"dims": ragged.dims, "strides": ragged.strides}
+    return record
 
 
 def _node_record(node: Node) -> Record:
@@ -51,7 +57,9 @@ def _node_record(node: Node) -> Record:
 
 def _api_version(tensor: Tensor) -> tuple[int, int, int]:
     """The first version of hipDNN's engine interface that can take `tensor`."""
-    if tensor.alignment != DEFAULT_ALIGNMENT:
+    if tensor.ragged and tensor.ragged.multiplier != 1:
+        return (1, 4, 0)
+    if tensor.ragged or tensor.alignment != DEFAULT_ALIGNMENT:
         return (1, 3, 0)
     return (1, 2, 0) if tensor.is_runtime_scalar else (1, 0, 0)
 
@@ -80,8 +88,16 @@ def as_program(graph: Record) -> Program:
             if compute is None:
                 raise FormatError("neither it nor the graph has a compute_data_type")
             ports = _tensors_at(inputs, by_uid), _tensors_at(outputs, by_uid)
+            offsets = {f"{port}_offsets": t.ragged.offsets_uid for port, t in (ports[0] | ports[1]).items() if t.ragged}
+            ports[0].update(_tensors_at(offsets, by_uid))
         with _blaming(f"node {index}"):
             nodes.append(Node(op, *ports, compute, node["name"]))
+        if isinstance(op, Sdpa) and op.attn_scale_value is None and "scale" not in inputs:
+            warnings.warn(
+                f"{places[index]} is attention with no scale, so it gets 1/sqrt(D); later versions of hipDNN use 1. "
+                "Set its attn_scale_value to say which is meant",
+                stacklevel=4,
+            )
     return Program(header, tensors, tuple(nodes))
 
 
@@ -102,9 +118,9 @@ def _header(graph: Record) -> Header:
 
 def _tensor(record: Record, header: Header) -> Tensor:
     with _blaming(_place("tensor", record["uid"], record["name"])):
-        for name in ("ragged_offset_tensor_uid", "ragged_offset_multiplier"):
-            if record[name] != TENSOR.fields[name].default:
-                raise FormatError(f"it sets {name}, but this version has no ragged tensors")
+        offsets_uid, multiplier = record["ragged_offset_tensor_uid"], record["ragged_offset_multiplier"]
+        if multiplier < 1 or (multiplier > 1 and offsets_uid is None):
+            raise FormatError(f"a ragged_offset_multiplier is positive and for a ragged tensor, got {multiplier}")
         if record["alignment"] < 1:
             raise FormatError(f"its alignment must be positive, got {record['alignment']}")
         default = header.intermediate_data_type if record["virtual"] else header.io_data_type
@@ -112,7 +128,7 @@ def _tensor(record: Record, header: Header) -> Tensor:
         if data_type is None:
             raise FormatError("it has no data_type, and the graph has no default for it")
         value = record["value"] and constants.unpack(record["value"], data_type)
-    return Tensor(
+    tensor = Tensor(
         record["uid"],
         record["name"],
         data_type,
@@ -123,6 +139,10 @@ def _tensor(record: Record, header: Header) -> Tensor:
         value=value,
         alignment=record["alignment"],
     )
+    if offsets_uid is None:
+        return tensor
+    ragged = Ragged(tensor.dims, tensor.strides, offsets_uid, multiplier)
+    return replace(tensor, dims=(ragged.capacity,), strides=(1,), ragged=ragged)
 
 
 def _tensors_at(uids: Mapping[str, int], by_uid: Mapping[int, Tensor]) -> dict[str, Tensor]:

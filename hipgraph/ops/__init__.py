@@ -1,11 +1,72 @@
 """The ops: for each, its attributes and the rule for its shapes and types."""
 
+from hipgraph.ops.attention import Sdpa
+from hipgraph.ops.convolution import Convolution
+from hipgraph.ops.elementwise import Elementwise
+from hipgraph.ops.functions import Cos, Pow
+from hipgraph.ops.indexing import Concat, Gather, Indexing, Scatter
 from hipgraph.ops.matmul import Matmul
 from hipgraph.ops.node import Node, Op
+from hipgraph.ops.norms import Batchnorm, BatchnormInference, BatchnormInferenceVariance, Layernorm, Norm, RMSNorm
 from hipgraph.ops.pointwise import Pointwise
 from hipgraph.ops.pointwise_modes import PointwiseMode
-from hipgraph.ops.views import Permute, Reshape, View
+from hipgraph.ops.pooling import Pooling
+from hipgraph.ops.reduction import Cumsum, Reduction, ReductionMode
+from hipgraph.ops.views import BroadcastTo, Permute, Reshape, Slice, View
 
-OPS: tuple[type[Op], ...] = (Matmul, Pointwise, Reshape, Permute)
+OPS: tuple[type[Op], ...] = (
+    Sdpa,
+    Convolution,
+    Pooling,
+    Matmul,
+    Pointwise,
+    Reshape,
+    Permute,
+    Slice,
+    BroadcastTo,
+    Cos,
+    Pow,
+    Concat,
+    Gather,
+    Scatter,
+    Reduction,
+    Cumsum,
+    Layernorm,
+    RMSNorm,
+    BatchnormInference,
+    BatchnormInferenceVariance,
+    Batchnorm,
+)
 
-__all__ = ["OPS", "Matmul", "Node", "Op", "Permute", "Pointwise", "PointwiseMode", "Reshape", "View"]
+__all__ = [
+    "OPS",
+    "Batchnorm",
+    "BatchnormInference",
+    "BatchnormInferenceVariance",
+    "BroadcastTo",
+    "Concat",
+    "Convolution",
+    "Cos",
+    "Cumsum",
+    "Elementwise",
+    "Gather",
+    "Indexing",
+    "Layernorm",
+    "Matmul",
+    "Node",
+    "Norm",
+    "Op",
+    "Permute",
+    "Pointwise",
+    "PointwiseMode",
+    "Pooling",
+    "Pow",
+    "RMSNorm",
+    "Reduction",
+    "ReductionMode",
+    "Reshape",
+    "Scatter",
+    "Sdpa",
+    "Slice",
+    "View",
+]

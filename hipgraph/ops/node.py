@@ -27,6 +27,12 @@ class Op(ABC):
     input_ports: ClassVar[tuple[str, ...]]
     """Its tensor fields, without `_tensor_uid`."""
     output_ports: ClassVar[tuple[str, ...]]
+    takes_ragged: ClassVar[bool] = False
+
+    @classmethod
+    def input_ports_for(cls, count: int) -> tuple[str, ...]:
+        """The ports of a node with `count` inputs. Only an op that takes any number of them looks at it."""
+        return cls.input_ports
 
     @property
     def title(self) -> str:
@@ -63,13 +69,16 @@ class Node:
 
     def __post_init__(self) -> None:
         try:
+            for tensor in (*self.inputs.values(), *self.outputs.values()):
+                if tensor.ragged and not self.op.takes_ragged:
+                    raise GraphError(f"only attention takes a ragged tensor, got {tensor!r}")
             self.op.check(self)
         except GraphError as error:
             raise GraphError(f"{self.label}: {error}") from None
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
-        return tuple(self.inputs[port] for port in self.op.input_ports if port in self.inputs)
+        return tuple(self.inputs[port] for port in self.op.input_ports_for(len(self.inputs)) if port in self.inputs)
 
     @property
     def result(self) -> Tensor:
@@ -101,3 +110,13 @@ def arithmetic_type(node: Node, operand_types: Sequence[DataType], *, has_intege
 def check_result_dims(node: Node, dims: tuple[int, ...]) -> None:
     if node.result.dims != dims:
         raise GraphError(f"the result has dims {list(dims)}, but is declared as {node.result!r}")
+
+
+def check_axis(axis: int, x: Tensor) -> None:
+    if not 0 <= axis < len(x.dims):
+        raise GraphError(f"{x!r} has no axis {axis}")
+
+
+def check_compute_type(node: Node) -> None:
+    if node.arithmetic_type.is_floating and not node.compute_data_type.is_floating:
+        raise GraphError(f"on {node.operands[0]!r} it needs a floating compute type, got {node.compute_data_type}")

@@ -1,0 +1,67 @@
+"""Convolution in one to three dimensions."""
+
+import enum
+from dataclasses import dataclass
+
+from hipgraph.errors import GraphError
+from hipgraph.layout import Dims
+from hipgraph.ops.node import Node, check_result_dims
+from hipgraph.ops.windows import Sliding, check_numeric_array, spatial_rank
+from hipgraph.tensor import Tensor
+
+
+class ConvolutionMode(enum.Enum):
+    """With hipDNN's names and numbers."""
+
+    CONVOLUTION = 1
+    """The filter is flipped on every spatial axis."""
+    CROSS_CORRELATION = 2
+    """What deep learning calls convolution."""
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+@dataclass(frozen=True)
+class Convolution(Sliding):
+    """x is [N, C, spatial...], w is [K, C / groups, taps...] and y is [N, K, positions...]. Padding is zeros.
+
+    Group g joins the g-th run of input channels to the g-th run of filters.
+    """
+
+    kind = "conv_fprop"
+    table = "ConvolutionFwdAttributes"
+    input_ports = ("x", "w")
+    output_ports = ("y",)
+
+    dilation: tuple[int, ...]
+    conv_mode: ConvolutionMode = ConvolutionMode.CROSS_CORRELATION
+
+    @property
+    def flips_filter(self) -> bool:
+        return self.conv_mode is ConvolutionMode.CONVOLUTION
+
+    @staticmethod
+    def groups(node: Node) -> int:
+        return node.inputs["x"].dims[1] // node.inputs["w"].dims[1]
+
+    def check(self, node: Node) -> None:
+        x, w = node.operands
+        check_result_dims(node, self.result_dims(x, w))
+        if not node.compute_data_type.is_floating and (x.data_type.is_floating or w.data_type.is_floating):
+            raise GraphError(f"cannot convolve {x!r} with {w!r} in the compute type {node.compute_data_type}")
+
+    def result_dims(self, x: Tensor, w: Tensor) -> Dims:
+        check_numeric_array(x)
+        check_numeric_array(w)
+        if len(w.dims) != spatial_rank(x) + 2:
+            raise GraphError(f"w must be [K, C / groups, taps...] with the rank of {x!r}, got {w!r}")
+        groups, leftover = divmod(x.dims[1], w.dims[1])
+        if leftover:
+            raise GraphError(
+                f"the {w.dims[1]} channels of {w!r} must divide the {x.dims[1]} of {x!r}; "
+                "channels are axis 1 in every layout, which strides alone give"
+            )
+        if w.dims[0] % groups:
+            raise GraphError(f"{x!r} and {w!r} make {groups} groups, which must divide the {w.dims[0]} filters")
+        return (x.dims[0], w.dims[0], *self._positions(x, w.dims[2:], self.dilation))
