@@ -103,7 +103,7 @@ class Draft:
         return uid in self._uids and not (self._uids[uid].is_virtual or self._uids[uid].is_constant)
 
     def add_node(self, op: Op, operands: list[Tensor], result: Tensor, compute: DataType, name: str = "") -> Tensor:
-        inputs = dict(zip(op.input_ports, operands, strict=False))
+        inputs = dict(zip(op.input_ports_for(len(operands)), operands, strict=False))
         self.record(Node(op, inputs, {op.output_ports[0]: result}, compute, name))
         return result
 

@@ -8,7 +8,7 @@ from hipgraph import layout
 from hipgraph.building.draft import Draft, copy_node
 from hipgraph.data_types import holds
 from hipgraph.layout import Strides
-from hipgraph.ops import Node, View
+from hipgraph.ops import Indexing, Node, View
 from hipgraph.program import Program, with_tensors
 from hipgraph.tensor import Tensor
 
@@ -21,28 +21,26 @@ def finish(draft: Draft) -> Program:
         outputs_of[source].append(output)
 
     tensors = draft.tensors | dict.fromkeys(marks)
-    rewired: dict[Node, list[Node]] = {}
+    merged: dict[Tensor, Tensor] = {}  # intermediates whose place an output takes
+    widened: dict[Tensor, Tensor] = {}  # intermediates that become a copy of a wider result
     copies = []
     for source, outputs in outputs_of.items():
-        producer = draft.producers.get(source)
-        if producer is None or not source.is_virtual or isinstance(producer.op, View):
-            copies += [copy_node(source, output) for output in outputs]
-            continue
-        # A default type must not cost an output its precision; a type that the user named always applies.
-        is_defaulted = source in draft.types.natural
-        first = outputs[0]
-        if source not in consumed and len(outputs) == 1 and (is_defaulted or first.data_type is source.data_type):
-            del tensors[source]
-            rewired[producer] = [with_tensors(producer, {source: first})]
-            continue
         origin = source
-        if is_defaulted and source.data_type.is_floating and not holds(source.data_type, producer.arithmetic_type):
-            origin = replace(source, name="", data_type=producer.arithmetic_type)
+        producer = draft.producers.get(source)
+        if producer and _can_write_directly(draft, producer, source, outputs, is_consumed=source in consumed):
+            del tensors[source]
+            origin = merged[source] = outputs[0]
+        elif producer and _is_rounded_by_default(draft, producer, source):
+            origin = widened[source] = replace(source, name="", data_type=producer.arithmetic_type)
             tensors[origin] = None
-            rewired[producer] = [with_tensors(producer, {source: origin}), copy_node(origin, source)]
-        copies += [copy_node(origin, output) for output in outputs]
+        copies += [copy_node(origin, output) for output in outputs if output is not origin]
 
-    nodes = [new for node in draft.nodes for new in rewired.get(node, [node])] + copies
+    nodes = []
+    for node in draft.nodes:
+        narrow = [tensor for tensor in node.outputs.values() if tensor in widened]
+        nodes.append(with_tensors(node, merged | {tensor: widened[tensor] for tensor in narrow} if narrow else merged))
+        nodes += [copy_node(widened[tensor], tensor) for tensor in narrow]
+    nodes += copies
     settled = _settle_identities(list(tensors), marks)
     # `t` binds the output of `g.output(t)`, unless it can be bound in its own right.
     stand_ins = {source: outputs[0] for source, outputs in outputs_of.items() if source.is_virtual}
@@ -52,6 +50,25 @@ def finish(draft: Draft) -> Program:
         tuple(with_tensors(node, settled) for node in nodes),
         {source: settled.get(output, output) for source, output in stand_ins.items()},
     )
+
+
+def _can_write_directly(
+    draft: Draft, producer: Node, source: Tensor, outputs: list[Tensor], *, is_consumed: bool
+) -> bool:
+    """Whether `producer` can write the first of `outputs` in the place of `source`."""
+    if not source.is_virtual or isinstance(producer.op, View):
+        return False
+    keeps_type = outputs[0].data_type is source.data_type
+    if isinstance(producer.op, Indexing):
+        return keeps_type  # its consumers then read the output, so a cache that is updated in place is never copied
+    return not is_consumed and len(outputs) == 1 and (keeps_type or source in draft.types.natural)
+
+
+def _is_rounded_by_default(draft: Draft, producer: Node, source: Tensor) -> bool:
+    """A default type must not cost an output its precision. A type that the user named always applies."""
+    if isinstance(producer.op, View | Indexing) or source not in draft.types.natural:
+        return False
+    return source.data_type.is_floating and not holds(source.data_type, producer.arithmetic_type)
 
 
 def output_strides(draft: Draft, source: Tensor) -> Strides:

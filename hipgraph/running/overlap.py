@@ -7,7 +7,7 @@ import numpy as np
 from hipgraph import layout
 from hipgraph.arrays import Description
 from hipgraph.errors import BindingError
-from hipgraph.ops import Pointwise
+from hipgraph.ops import Elementwise
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 
@@ -55,5 +55,5 @@ def _is_computed_element_by_element(program: Program, output: Tensor, source: Te
         if not mixed.isdisjoint(node.operands):
             mixed.update(node.outputs.values())
         elif not aligned.isdisjoint(node.operands):
-            (aligned if isinstance(node.op, Pointwise) else mixed).update(node.outputs.values())
+            (aligned if isinstance(node.op, Elementwise) else mixed).update(node.outputs.values())
     return output in aligned
