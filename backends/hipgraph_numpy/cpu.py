@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from hipgraph.backend import Backend, Options
-from hipgraph.ops import Node, Pointwise, PointwiseMode
+from hipgraph.ops import Elementwise, Node
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.fused import FusedStep
@@ -38,7 +38,7 @@ def _step(group: list[Node], readers: Mapping[Tensor, list[list[Node]]]) -> Step
 
 def _epilogue_output(tensor: Tensor, readers: list[list[Node]]) -> Tensor | None:
     """An output in whose array `tensor` can wait: each block of it is read before that block is overwritten."""
-    if not tensor.is_virtual or len(readers) > 1 or not _is_fusable(readers[0][0]):
+    if not tensor.is_virtual or len(readers) != 1 or not _is_fusable(readers[0][0]):
         return None
     last = readers[0][-1].result
     return last if not last.is_virtual and last.dims == tensor.dims else None
@@ -46,7 +46,7 @@ def _epilogue_output(tensor: Tensor, readers: list[list[Node]]) -> Tensor | None
 
 def _is_fusable(node: Node) -> bool:
     # GEN_INDEX is a broadcast vector, so there is nothing to gain.
-    return isinstance(node.op, Pointwise) and node.op.mode is not PointwiseMode.GEN_INDEX
+    return isinstance(node.op, Elementwise) and bool(node.op.data_operands(node.operands))
 
 
 def _fused_groups(nodes: Sequence[Node]) -> list[list[Node]]:
@@ -56,7 +56,8 @@ def _fused_groups(nodes: Sequence[Node]) -> list[list[Node]]:
     for node in nodes:
         latest = max(position.get(tensor, -1) for tensor in node.operands)
         joinable = (at for at in (latest, len(groups) - 1) if at >= 0 and _can_join(node, groups[at][0]))
-        position[node.result] = chosen = next(joinable, len(groups))
+        chosen = next(joinable, len(groups))
+        position |= dict.fromkeys(node.outputs.values(), chosen)
         if chosen == len(groups):
             groups.append([])
         groups[chosen].append(node)

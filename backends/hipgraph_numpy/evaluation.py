@@ -5,25 +5,71 @@ from collections.abc import Sequence
 import numpy as np
 
 from hipgraph.data_types import DataType
-from hipgraph.ops import Matmul, Node, Permute, Pointwise, PointwiseMode, Reshape
+from hipgraph.ops import (
+    BroadcastTo,
+    Concat,
+    Cumsum,
+    Elementwise,
+    Gather,
+    Matmul,
+    Node,
+    Norm,
+    Permute,
+    Pointwise,
+    PointwiseMode,
+    Reduction,
+    Reshape,
+    Scatter,
+    Slice,
+)
+from hipgraph.tensor import Tensor
 from hipgraph_numpy.conversion import Array, convert
+from hipgraph_numpy.indexing import gather, scatter, sliced
 from hipgraph_numpy.matmul import matmul
+from hipgraph_numpy.norms import normalise
 from hipgraph_numpy.pointwise import formula
+from hipgraph_numpy.reduction import cumsum, reduce
+
+
+def evaluate_all(
+    node: Node, operands: Sequence[Array], arithmetic: DataType, out: Array | None = None
+) -> dict[Tensor, Array]:
+    """Every output of the node, in its declared dims and type. An op with several is defined here."""
+    match node.op:
+        case Norm():
+            by_port = normalise(node, operands, arithmetic)
+        case _:
+            return {node.result: evaluate(node, operands, arithmetic, out)}
+    return {tensor: convert(by_port[port], tensor.data_type) for port, tensor in node.outputs.items()}
 
 
 def evaluate(node: Node, operands: Sequence[Array], arithmetic: DataType, out: Array | None = None) -> Array:
-    """The node's result, in its declared dims and type. It may be a view of an operand, or `out` if one is offered."""
+    """The result of an op that has just one. It may be a view of an operand, or `out` if one is offered."""
     match node.op:
         case Reshape(dims=dims):
             return operands[0].reshape(dims)
         case Permute(axes=axes):
             return operands[0].transpose(axes)
+        case Slice() as op:
+            return sliced(op, operands[0])
+        case BroadcastTo(dims=dims):
+            return np.broadcast_to(operands[0], dims)
+        case Concat(axis=axis):
+            return np.concatenate(operands, axis)
+        case Gather(axis=axis):
+            return gather(operands[0], operands[1], axis)
+        case Scatter(axis=axis):
+            return scatter(operands[0], operands[1], operands[2], axis, out)
+        case Reduction(mode=mode) as op:
+            result = reduce(mode, convert(operands[0], arithmetic), op.axes(node))
+        case Cumsum(axis=axis):
+            result = cumsum(convert(operands[0], arithmetic), axis)
         case Matmul():
             is_final = node.result.data_type is arithmetic
             result = matmul(operands[0], operands[1], arithmetic, out if is_final else None)
         case Pointwise(mode=PointwiseMode.GEN_INDEX):
             result = convert(indices(node), arithmetic)
-        case Pointwise() as op:
+        case Elementwise() as op:
             data = [convert(operand, arithmetic) for operand in op.data_operands(operands)]
             result = formula(op, arithmetic)(*data, *operands[len(data) :])
     result = convert(result, node.result.data_type)

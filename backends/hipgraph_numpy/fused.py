@@ -10,7 +10,7 @@ import numpy as np
 from hipgraph import layout
 from hipgraph.arrays.numpy_arrays import empty
 from hipgraph.data_types import DataType
-from hipgraph.ops import Node, Pointwise
+from hipgraph.ops import Elementwise, Node
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.blocks import blocks
 from hipgraph_numpy.conversion import Array, convert
@@ -81,7 +81,7 @@ class FusedStep(Step):
 
 
 def _instruction(node: Node, dead: Sequence[Tensor]) -> _Instruction:
-    assert isinstance(node.op, Pointwise)
+    assert isinstance(node.op, Elementwise)
     arithmetic, data_count = node.arithmetic_type, len(node.op.data_operands(node.operands))
     function = formula(node.op, arithmetic)
     operands = [(t, arithmetic if at < data_count else t.data_type) for at, t in enumerate(node.operands)]

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hipgraph.data_types import DataType
-from hipgraph.ops import Pointwise
+from hipgraph.ops import Cos, Elementwise, Pointwise, Pow
 from hipgraph.ops import PointwiseMode as Mode
 from hipgraph_numpy.conversion import Array, convert
 from hipgraph_numpy.error_function import erf, normal_cdf
@@ -21,8 +21,10 @@ SOFTPLUS_THRESHOLD = 20
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 
 
-def formula(op: Pointwise, arithmetic: DataType) -> Formula:
+def formula(op: Elementwise, arithmetic: DataType) -> Formula:
     """The function of the op's operands. Its result may be one of them, or boolean, and may need broadcasting."""
+    if not isinstance(op, Pointwise):
+        return _FUNCTIONS[type(op)]
     if arithmetic.is_integer and op.mode in _INTEGER_FORMULAS:
         return _INTEGER_FORMULAS[op.mode]
     arguments = op.arguments if arithmetic.is_floating else [_as_integer(x, arithmetic) for x in op.arguments]
@@ -101,6 +103,11 @@ def _select(a: Array, b: Array, mask: Array) -> Array:
     return np.where(convert(mask, DataType.BOOLEAN), a, b)
 
 
+def _power(base: Array, exponent: Array) -> Array:
+    # NumPy takes a square root for one exponent of 0.5, which differs from C's pow at -0 and -inf.
+    return np.asarray(np.power(base, np.array(np.broadcast_to(exponent, np.broadcast(base, exponent).shape))))
+
+
 def _identity(x: Array) -> Array:
     return x
 
@@ -147,6 +154,7 @@ _FORMULAS: dict[Mode, Formula] = {
     Mode.TAN: np.tan,
     Mode.TANH_FWD: np.tanh,
 }
+_FUNCTIONS: dict[type[Elementwise], Formula] = {Cos: np.cos, Pow: _power}
 _INTEGER_FORMULAS: dict[Mode, Formula] = {Mode.CEIL: _identity, Mode.DIV: _truncating_divide, Mode.FLOOR: _identity}
 
 DERIVATIVES: dict[Mode, Formula] = {

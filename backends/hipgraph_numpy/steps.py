@@ -9,11 +9,11 @@ import numpy as np
 
 from hipgraph.backend import HostExecutable
 from hipgraph.data_types import DataType
-from hipgraph.ops import Node, View
+from hipgraph.ops import Indexing, Node, View
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.conversion import Array
-from hipgraph_numpy.evaluation import evaluate
+from hipgraph_numpy.evaluation import evaluate_all
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,14 @@ class WholeArrayStep(Step):
     def run(self, values: Mapping[Tensor, Array], outputs: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
         (node,) = self.nodes
         operands = [values[tensor] for tensor in node.operands]
-        return {node.result: evaluate(node, operands, self.arithmetic, outputs.get(self.borrowed or node.result))}
+        return evaluate_all(node, operands, self.arithmetic, outputs.get(self.borrowed or node.result))
 
     @property
     def method(self) -> str:
         if isinstance(self.nodes[0].op, View):
             return "a view, copied only if strides cannot express it"
+        if isinstance(self.nodes[0].op, Indexing):
+            return "values copied unchanged"
         return f"whole arrays, in {self.arithmetic}"
 
 
@@ -92,7 +94,9 @@ def constants(program: Program) -> dict[Tensor, Array]:
 
 def dead_after(groups: Iterable[Sequence[Node]]) -> dict[int, list[Tensor]]:
     """By the position of a group of nodes, the tensors that no later group reads."""
-    last_use = {t: at for at, nodes in enumerate(groups) for node in nodes for t in (*node.operands, node.result)}
+    last_use = {
+        t: at for at, nodes in enumerate(groups) for node in nodes for t in (*node.operands, *node.outputs.values())
+    }
     dead = defaultdict(list)
     for tensor, position in last_use.items():
         dead[position].append(tensor)
@@ -109,5 +113,5 @@ def _delivered(results: dict[Tensor, Array], destinations: Mapping[Tensor, Array
 def _as_statement(node: Node) -> str:
     operands = [repr(t.value) if t.is_constant else f"t{t.uid}" for t in node.operands]
     parameters = [f"{name}={value}" for name, value in node.op.parameters.items()]
-    result = node.result
-    return f"t{result.uid}: {result.data_type}{list(result.dims)} = {node.op.title}({', '.join(operands + parameters)})"
+    results = (f"t{t.uid}: {t.data_type}{list(t.dims)}" for t in node.outputs.values())
+    return f"{', '.join(results)} = {node.op.title}({', '.join(operands + parameters)})"

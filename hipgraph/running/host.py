@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hipgraph.backend import HostExecutable
 from hipgraph.errors import BackendError
 from hipgraph.running.checks import check_scalar
-from hipgraph.running.overlap import in_place_outputs
+from hipgraph.running.overlap import in_place_outputs, is_only_scattered_into
 from hipgraph.running.runner import BoundArray, Runner, host_view, leading_array
 from hipgraph.tensor import Tensor
 
@@ -32,7 +32,8 @@ class HostRunner(Runner):
 
     def execute(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any, workspace: Any) -> None:
         pairs = in_place_outputs(self.program, self.check_inputs(inputs) | self.check_outputs(outputs))
-        self._run(inputs, outputs, overwritten={source for _, source in pairs})
+        overwritten = {source for output, source in pairs if not is_only_scattered_into(self.program, output, source)}
+        self._run(inputs, outputs, overwritten)
 
     def keep(self, tensor: Tensor, array: Any) -> Any:
         return host_view(tensor, array).copy(order="K").view(_BoundHostArray)

@@ -1,13 +1,13 @@
-"""The rule on shared memory: an output may be an input that it is computed from element by element."""
+"""Shared memory: an output may be an input that it is computed from element by element, or scattered into."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from hipgraph import layout
 from hipgraph.arrays import Description
 from hipgraph.errors import BindingError
-from hipgraph.ops import Elementwise
+from hipgraph.ops import Batchnorm, BatchnormInference, BatchnormInferenceVariance, Elementwise, Node, Reshape, Scatter
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 
@@ -27,10 +27,18 @@ def in_place_outputs(program: Program, found: Mapping[Tensor, Description]) -> l
             if not _is_computed_element_by_element(program, output, other):
                 raise BindingError(
                     f"the output {output.label} cannot be written over {other.label}, "
-                    "because it is not computed from it element by element; give it an array of its own"
+                    "because it is neither computed from it element by element nor scattered into it; "
+                    "give it an array of its own"
                 )
             pairs.append((output, other))
     return pairs
+
+
+def is_only_scattered_into(program: Program, output: Tensor, source: Tensor) -> bool:
+    """Whether nothing reads `source` but the scatter into it that writes `output`, so that no copy need be kept."""
+    scatter = program.producers[output]
+    reads = sum(node.operands.count(source) for node in program.live_nodes)
+    return isinstance(scatter.op, Scatter) and scatter.inputs["x"] is source and reads == 1
 
 
 def overlap(first: Description, second: Description) -> bool:
@@ -49,11 +57,26 @@ def _same_array(first: Description, second: Description) -> bool:
 
 
 def _is_computed_element_by_element(program: Program, output: Tensor, source: Tensor) -> bool:
-    """Whether `output` depends on `source`, and only through pointwise nodes."""
+    """Whether `output` depends on `source`, and only through nodes that leave each element in its place."""
     aligned, mixed = {source}, set[Tensor]()
     for node in program.nodes:
-        if not mixed.isdisjoint(node.operands):
-            mixed.update(node.outputs.values())
-        elif not aligned.isdisjoint(node.operands):
-            (aligned if isinstance(node.op, Elementwise) else mixed).update(node.outputs.values())
+        for port, result in node.outputs.items():
+            kept, moved = _dependencies(node, port)
+            if not mixed.isdisjoint((*kept, *moved)) or not aligned.isdisjoint(moved):
+                mixed.add(result)
+            elif not aligned.isdisjoint(kept):
+                aligned.add(result)
+        # Whatever its updates come from, a scatter leaves the rest of x in place.
+        if isinstance(node.op, Scatter) and node.inputs["x"] in aligned:
+            mixed.discard(node.result)
+            aligned.add(node.result)
     return output in aligned
+
+
+def _dependencies(node: Node, port: str) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """The operands whose elements keep their place in the output at `port`, and those whose elements do not."""
+    if isinstance(node.op, Elementwise | Reshape | BatchnormInference | BatchnormInferenceVariance):
+        return node.operands, ()
+    if isinstance(node.op, Batchnorm) and port.startswith("next_running"):
+        return [node.inputs[port.replace("next", "prev")]], [node.inputs["x"]]
+    return (), node.operands
