@@ -129,7 +129,7 @@ struct Run {
   }
 
   DEVICE Bits<T> bits(int i) const {
-    if constexpr (sizeof(T) == 8) return words[2 * i] | u64(words[2 * i + 1]) << 32;
+    if constexpr (sizeof(T) == 8) return joined(words[2 * i], words[2 * i + 1]);
     else if constexpr (sizeof(T) == 4 || N == 1) return words[i];
     else return words[i * sizeof(T) / 4] >> (8 * i * sizeof(T) % 32) & ((1u << 8 * sizeof(T)) - 1);
   }

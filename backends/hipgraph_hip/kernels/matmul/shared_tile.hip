@@ -8,9 +8,11 @@ constexpr int CHUNK_K = CHUNK_BYTES / sizeof(Element), TILE_K = CHUNK_K * ROW_CH
 using Chunk = Run<Element, CHUNK_K>;
 
 // A row spans all the banks, so chunk c is kept at c ^ swizzle(row). The row's low three bits spread readers,
-// which take consecutive rows. Its next three spread the writers of a transposed operand, whose rows are 4 or 8
+// which take consecutive rows. Its next three spread the writers of a transposed operand, whose rows are 2 to 8
 // apart; they enter in an order that also suits the groups of lanes in which AMD's chips serve a read.
-DEVICE constexpr int swizzle(int row) { return (row & 7) ^ (row >> 2 & 2) ^ (row >> 4 & 1) ^ (row >> 3 & 4); }
+DEVICE constexpr int swizzle(int row) {
+  return (row & 7) ^ (row >> 2 & 2) ^ (row >> (CHUNK_K == 2 ? 3 : 4) & 1) ^ (row >> 3 & 4);
+}
 
 // The place of one chunk in a tile.
 struct Cursor {

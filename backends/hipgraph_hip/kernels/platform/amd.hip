@@ -42,6 +42,9 @@ DEVICE int afresh(int value) {
   return value;
 }
 
+// Given a shift and an OR, LLVM would load the two words from memory a second time.
+DEVICE u64 joined(u32 low, u32 high) { return __builtin_bit_cast(u64, Words<2>{low, high}); }
+
 DEVICE u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 DEVICE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 DEVICE u64 bits_of(double x) { return __builtin_bit_cast(u64, x); }
@@ -63,7 +66,7 @@ DEVICE u32 bf16_pair(float low, float high) {
 
 // `sum` plus the dot product of four signed bytes. Clamping is off, so it wraps.
 DEVICE int dot4(u32 a, u32 b, int sum) {
-#if defined(__GFX11__) || defined(__GFX12__)
+#if __has_builtin(__builtin_amdgcn_sudot4)
   return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
 #elif __has_builtin(__builtin_amdgcn_sdot4)
   return __builtin_amdgcn_sdot4(a, b, sum, false);

@@ -32,6 +32,7 @@ DEVICE void compute_by_now(const T&) {}
 DEVICE int afresh(int value) { return value; }
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+DEVICE u64 joined(u32 low, u32 high) { return low | u64(high) << 32; }
 DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
 DEVICE u64 bits_of(double x) { return __double_as_longlong(x); }
 DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
