@@ -5,7 +5,7 @@ import os
 import pytest
 
 from hipgraph.errors import BackendError
-from hipgraph_hip.runtime.amd_code_object import kernel_notes
+from hipgraph_hip.runtime.amd_code_object import kernel_notes, usage
 from hipgraph_hip.target import Target
 from tests.amd.small_kernels import INCREMENT, RUNTIME, kernel_source
 from tests.amd.tools import CLANG, HIP_PYTHONS
@@ -49,6 +49,22 @@ def test_hiprtc_aborting_is_an_error_with_its_last_words(machine):
 def test_an_error_of_hiprtc_carries_its_log(machine, hip_python):
     with pytest.raises(BackendError, match=r"(?s)cannot compile for gfx942.*undeclared identifier 'nonsense'"):
         machine(hip_python=hip_python).run(compile_for, "gfx942", "nonsense;")
+
+
+def test_spills_and_static_lds_are_read_from_the_code_object(machine):
+    crowded = """
+    __attribute__((shared)) float fixed[100];
+    volatile float* data = p.data + thread;
+    float kept[200];
+    _Pragma("unroll") for (int i = 0; i < 200; ++i) kept[i] = data[i];
+    fixed[thread] = kept[0];
+    SYNC();
+    _Pragma("unroll") for (int i = 0; i < 200; ++i) data[i] = kept[199 - i] + fixed[0];
+    """
+    found = usage(machine().run(compile_for, "gfx906", crowded))
+    # A block of 1024 threads leaves each of them 64 registers.
+    assert (found.registers, found.static_shared_memory) == (64, 400)
+    assert found.scratch_bytes >= 4 * (200 - 64) <= 4 * found.spills
 
 
 def test_clang_compiles_what_hiprtc_cannot_and_repeats_its_bytes(machine):

@@ -38,7 +38,7 @@ def finds_the_gpus(stand_in):
     assert RUNTIME.gpu_count() == 2
     for ordinal, arch in enumerate(TWO_GPUS):
         gpu = RUNTIME.gpu(ordinal)
-        assert (gpu.name, gpu.target, gpu.location) == ("Emulated GPU", Target(arch, 4), Location("amd", ordinal))
+        assert (gpu.name, gpu.target, gpu.location) == ("Emulated GPU", Target(arch, 2), Location("amd", ordinal))
     for ordinal in (1, 0):
         stand_in.thread.ordinal = ordinal
         assert RUNTIME.gpu(None) is RUNTIME.gpu(ordinal)

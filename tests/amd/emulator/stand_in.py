@@ -56,6 +56,7 @@ class Memory(NamedTuple):
 
 class Function(NamedTuple):
     ordinal: int
+    binary: bytes
     notes: dict
     host_kernel: HostKernel
 
@@ -65,7 +66,7 @@ class Launched(NamedTuple):
 
     function: Function
     stream: int
-    threads: int
+    lds_size: int
     lds_accesses: np.ndarray
 
 
@@ -138,7 +139,7 @@ class StandIn:
         _require(0 <= ordinal < len(self.archs), Status.INVALID_DEVICE, "invalid device ordinal")
         fields = (ctypes.c_char * _PROPERTIES_SIZE).from_address(properties)
         struct.pack_into("256s", fields, _NAME, b"Emulated GPU")
-        struct.pack_into("i", fields, _COMPUTE_UNITS, 4)
+        struct.pack_into("i", fields, _COMPUTE_UNITS, 2)
         struct.pack_into("256s", fields, _ARCH, self.archs[ordinal].encode())
 
     def hipMalloc(self, result: Address, size: c_size_t):
@@ -180,7 +181,7 @@ class StandIn:
         host_kernel = self._host_compiler.kernel(self._source_of(binary), name.decode(), self.archs[ordinal])
         assert [argument[".size"] for argument in notes[".args"]] == [host_kernel.parameters_size]
         function = Address.from_address(result).value = next(self._handles)
-        self._functions[function] = Function(ordinal, notes, host_kernel)
+        self._functions[function] = Function(ordinal, binary, notes, host_kernel)
 
     def hipModuleLaunchKernel(
         self,
@@ -197,7 +198,7 @@ class StandIn:
         extra: Address,
     ):
         assert (blocks_y, blocks_z, threads_y, threads_z, extra) == (1, 1, 1, 1, 0)
-        ordinal, notes, host_kernel = function = self._functions[handle]
+        ordinal, _, notes, host_kernel = function = self._functions[handle]
         largest_lds = (160 if self.archs[ordinal].startswith("gfx950") else 64) * 1024
         _require(ordinal == self.thread.ordinal, Status.INVALID_HANDLE, "the function is another GPU's")
         _require(0 < blocks * threads < 2**32, Status.INVALID_CONFIGURATION, "the grid is empty or too large")
@@ -212,7 +213,7 @@ class StandIn:
             except KernelFaultError as fault:
                 raise _RefusedError(Status.LAUNCH_FAILURE, f"{notes['.name']}, {fault}") from None
             self._clock += work
-            self.launches.append(Launched(function, stream, threads, lds_accesses))
+            self.launches.append(Launched(function, stream, lds_size, lds_accesses))
 
         self._queue(stream).append(run)
 

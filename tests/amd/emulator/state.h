@@ -1,8 +1,6 @@
 // The launch that is running, as the parts of the emulator's library share it.
 #pragma once
 
-#include <ucontext.h>
-
 #include <cstddef>
 #include <cstdint>
 
@@ -40,7 +38,7 @@ struct Launch {
 enum class Status { ready, at_wave_meeting, at_barrier, finished };
 
 struct Thread {
-    ucontext_t context;
+    void* saved_stack_pointer;
     uintptr_t stack;
     Status status;
     uint32_t index;

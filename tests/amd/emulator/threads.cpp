@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <csetjmp>
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
@@ -25,12 +26,21 @@ namespace {
 
 constexpr size_t most_threads = 1024;
 Thread threads[most_threads];
-ucontext_t scheduler;
+void* scheduler_stack_pointer;
+std::jmp_buf after_fault;
+
+// swapcontext would make a system call at every switch, which is most of the time of a matmul.
+constexpr int saved_registers = 6;
+__attribute__((naked, noinline)) void switch_stacks(void** save_into, void* next) {
+    asm("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
+        "mov %rsp, (%rdi); mov %rsi, %rsp;"
+        "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
+}
 
 void wait(Status status) {
     running->status = status;
     running->waits_at = site;
-    swapcontext(&running->context, &scheduler);
+    switch_stacks(&running->saved_stack_pointer, scheduler_stack_pointer);
 }
 
 void thread_main() {
@@ -43,9 +53,10 @@ void start(Thread& thread, uint32_t index) {
                                                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
     char* stack = stacks + index * stack_size;
     thread = {.stack = reinterpret_cast<uintptr_t>(stack), .status = Status::ready, .index = index};
-    getcontext(&thread.context);
-    thread.context.uc_stack = {.ss_sp = stack, .ss_size = stack_size};
-    makecontext(&thread.context, thread_main, 0);
+    // The first switch returns into thread_main. Stacks start at different offsets, to share the cache better.
+    void** return_address = reinterpret_cast<void**>(stack + stack_size - index * 64) - 2;
+    *return_address = reinterpret_cast<void*>(thread_main);
+    thread.saved_stack_pointer = return_address - saved_registers;
 }
 
 // Whether any of them waits so. If one does, all must, at the same place.
@@ -66,7 +77,7 @@ void run_wave(std::span<Thread> wave) {
     while (true) {
         for (Thread& lane : wave) {
             running = &lane;
-            swapcontext(&scheduler, &lane.context);
+            switch_stacks(&scheduler_stack_pointer, lane.saved_stack_pointer);
         }
         if (!meet(wave, Status::at_wave_meeting, "instruction of its wave")) return;
         if (wave[0].operands) execute_matrix_instruction(wave.data(), wave.size());
@@ -87,8 +98,6 @@ void run_block() {
         }
     } while (meet(all, Status::at_barrier, "barrier"));
 }
-
-ucontext_t after_fault;
 
 }  // namespace
 
@@ -131,14 +140,12 @@ void fault(const char* format, ...) {
     if (dladdr(site, &library)) {
         launch->fault_site = static_cast<const char*>(site) - static_cast<const char*>(library.dli_fbase) - 1;
     }
-    setcontext(&after_fault);
-    __builtin_unreachable();
+    std::longjmp(after_fault, 1);
 }
 
 extern "C" void run_grid(Launch* requested) {
     launch = requested;
-    getcontext(&after_fault);
-    if (launch->fault[0]) return;
+    if (setjmp(after_fault)) return;
     for (block = launch->blocks; block-- > 0;) run_block();
 }
 
