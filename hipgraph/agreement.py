@@ -1,7 +1,8 @@
 """The one definition of "agrees with the reference". docs/numerics.md has it in prose.
 
 The reference backend works out, for each element of each output, the range of values that the numerics
-contract allows. A result agrees if every element lies in its range.
+contract allows. A result agrees if every element lies in its range. Where ranges are wide that says
+little, which `report` points out.
 """
 
 from __future__ import annotations
@@ -25,6 +26,10 @@ from hipgraph.tensor import Tensor
 
 if TYPE_CHECKING:
     from hipgraph.graph import Graph
+
+# Sixteen terms dropped from a sum of 1024 move it by an eighth of its size. Much wider ranges would pass that.
+_WIDE_RANGE = 0.2
+_WIDE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,26 @@ class Mismatch:
         )
 
 
+@dataclass(frozen=True)
+class WeakCheck:
+    """An output with `count` elements whose ranges are so wide that wrong values would agree."""
+
+    tensor: Tensor
+    count: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tensor.label}: {self.count:,} of {self.tensor.element_count:,} elements "
+            f"may be off by more than {_WIDE_RANGE:.0%} and still agree"
+        )
+
+
+@dataclass(frozen=True)
+class Report:
+    mismatches: list[Mismatch]
+    weak_checks: list[WeakCheck]
+
+
 def check(graph: Graph, inputs: Sequence[Any], outputs: Sequence[Any], *, tf32: bool = False) -> list[Mismatch]:
     """One mismatch for each output that does not agree with the reference; none if all do.
 
@@ -92,15 +117,16 @@ def check(graph: Graph, inputs: Sequence[Any], outputs: Sequence[Any], *, tf32: 
     and `graph.outputs`. `tf32` is what the plan was compiled with.
     """
     results = _host_arrays(graph.outputs, outputs, "outputs")
+    return _mismatches(graph, inputs, results, allowed(graph, inputs, tf32=tf32))
+
+
+def report(graph: Graph, inputs: Sequence[Any], outputs: Sequence[Any], *, tf32: bool = False) -> Report:
+    """What `check` finds, and the outputs about which it says little."""
+    results = _host_arrays(graph.outputs, outputs, "outputs")
     bounds = allowed(graph, inputs, tf32=tf32)
-    failures = [~limits.contain(result) for limits, result in zip(bounds, results, strict=True)]
-    if not any(failed.any() for failed in failures):
-        return []
-    expected = [np.empty(tensor.dims, tensor.data_type.numpy) for tensor in graph.outputs]
-    arrays = zip((*graph.inputs, *graph.outputs), (*inputs, *expected), strict=True)
-    graph.compile("reference").execute(dict(arrays))
-    by_output = zip(graph.outputs, results, expected, bounds, failures, strict=True)
-    return [_mismatch(*output) for output in by_output if output[-1].any()]
+    wide = map(WeakCheck, graph.outputs, map(_wide_count, _expected(graph, inputs), bounds))
+    weak_checks = [weak for weak in wide if weak.count > _WIDE_SHARE * weak.tensor.element_count]
+    return Report(_mismatches(graph, inputs, results, bounds), weak_checks)
 
 
 def allowed(graph: Graph, inputs: Sequence[Any], *, tf32: bool = False) -> list[Bounds]:
@@ -121,6 +147,32 @@ def _host_array(tensor: Tensor, value: Any) -> NDArray[Any]:
         return np.full(tensor.dims, check_scalar(tensor, value), tensor.data_type.numpy)
     check_array(tensor, value, HOST)
     return host_view(tensor, value)
+
+
+def _expected(graph: Graph, inputs: Sequence[Any]) -> list[NDArray[Any]]:
+    expected = [np.empty(tensor.dims, tensor.data_type.numpy) for tensor in graph.outputs]
+    arrays = zip((*graph.inputs, *graph.outputs), (*inputs, *expected), strict=True)
+    graph.compile("reference").execute(dict(arrays))
+    return expected
+
+
+def _wide_count(expected: NDArray[Any], bounds: Bounds) -> int:
+    """A range is measured against its element, or against a typical one if that is larger, since sums cancel."""
+    with np.errstate(all="ignore"):
+        value, low, high = (array.astype(np.float64) for array in (expected, bounds.low, bounds.high))
+        sizes = np.where(np.isfinite(value), np.abs(value), 0)
+        typical = np.median(sizes[sizes > 0]) if sizes.any() else 0
+        return int(np.count_nonzero(high / 2 - low / 2 > _WIDE_RANGE * np.maximum(sizes, typical)))
+
+
+def _mismatches(
+    graph: Graph, inputs: Sequence[Any], results: Sequence[NDArray[Any]], bounds: Sequence[Bounds]
+) -> list[Mismatch]:
+    failures = [~limits.contain(result) for limits, result in zip(bounds, results, strict=True)]
+    if not any(failed.any() for failed in failures):
+        return []
+    by_output = zip(graph.outputs, results, _expected(graph, inputs), bounds, failures, strict=True)
+    return [_mismatch(*output) for output in by_output if output[-1].any()]
 
 
 def _mismatch(

@@ -46,11 +46,19 @@ def run(
         tensor_files.write_safetensors(out, {keys[tensor]: array for tensor, array in outputs.items()})
         terminal.say(f"wrote {out}")
     if check:
-        mismatches = agreement.check(graph, values, list(outputs.values()))
-        for mismatch in mismatches:
-            terminal.complain(f"check failed: {mismatch}")
-        if mismatches:
-            raise typer.Exit(_FAILED_CHECK)
+        _conclude(agreement.report(graph, values, list(outputs.values())))
+
+
+def _conclude(report: agreement.Report) -> None:
+    for mismatch in report.mismatches:
+        terminal.complain(f"check failed: {mismatch}")
+    if report.mismatches:
+        raise typer.Exit(_FAILED_CHECK)
+    for weak_check in report.weak_checks:
+        terminal.say(f"check inconclusive: {weak_check}")
+    if report.weak_checks:
+        terminal.say("no element is out of range, but ranges this wide say little; check the graph in smaller pieces")
+    else:
         terminal.say("check passed: every output agrees with the reference")
 
 

@@ -101,6 +101,19 @@ def test_a_wrong_result_fails_the_check(hipgraph, monkeypatch):
     assert "'y'" in outcome.err
 
 
+def test_a_check_that_says_little_is_not_called_a_pass(hipgraph):
+    g = hg.Graph()
+    x = g.tensor([4, 8], name="x")
+    g.output(x + 1e7 - 1e7, name="cancelled")
+    g.output(x + 1, name="sound")
+    g.save("wide.json")
+    outcome = hipgraph("run wide.json --check")
+    assert outcome.status == 0
+    assert "check inconclusive: tensor 'cancelled': 32 of 32 elements may be off by more than 20%" in outcome.out
+    assert "'sound'" not in outcome.out
+    assert "check passed" not in outcome.out
+
+
 class Planted:
     def __reduce__(self):
         return Path.touch, (Path("unpickled"),)

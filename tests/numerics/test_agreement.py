@@ -10,6 +10,7 @@ from ml_dtypes import bfloat16
 import hipgraph as hg
 from hipgraph import PointwiseMode as Mode
 from hipgraph.agreement import allowed, check
+from tests.numerics.networks import truncated
 from tests.numerics.running import applying, graph_of, normal, run
 
 INF, NAN = math.inf, math.nan
@@ -31,11 +32,6 @@ def tiled_product(a, b, tile, accumulate):
     for start in range(0, a.shape[1], tile):
         total = accumulate(total + a[:, start : start + tile] @ b[start : start + tile]).astype(np.float64)
     return total
-
-
-def truncated(x, bits):
-    fraction, exponent = np.frexp(np.asarray(x, np.float64))
-    return np.ldexp(np.trunc(np.ldexp(fraction, bits)), exponent - bits)
 
 
 @pytest.mark.parametrize("depth", [64, 4096])

@@ -1,9 +1,11 @@
 """The values that the numerics contract allows, carried through a graph node by node as intervals.
 
 A tolerance on the output alone is either too loose or flaky wherever a graph cancels, rounds to a narrow
-type, or steps. An interval is wide at just those elements. A new op adds its rule to `_node_bounds`.
+type, or steps. An interval is wide at just those elements. Where matmuls form a chain, trial runs keep the
+intervals from growing. A new op adds its rule to `_node_bounds`.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,21 +16,33 @@ from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.bounds.matmul import matmul_bounds
 from hipgraph_numpy.bounds.pointwise import pointwise_bounds
+from hipgraph_numpy.bounds.trials import Trials, tried
 from hipgraph_numpy.conversion import Array
 from hipgraph_numpy.evaluation import evaluate
 from hipgraph_numpy.steps import constants, dead_after
+
+_MOST_ELEMENTS_TRIED = 1 << 22  # the trials of such a tensor take 1 GiB
 
 
 def output_bounds(program: Program, inputs: Sequence[Array], *, tf32: bool) -> list[Bounds]:
     given = constants(program) | dict(zip(program.inputs, inputs, strict=True))
     known = {tensor: Bounds.exactly(array) for tensor, array in given.items()}
+    trials = {tensor: Trials(array) for tensor, array in given.items()}
+    most_tried = _MOST_ELEMENTS_TRIED if _chains_matmuls(program) else 0
+    random = np.random.default_rng(0)  # the same graph and inputs always get the same bounds
     precise = _feeding_wide_outputs(program)
     dead = dead_after([node] for node in program.live_nodes)
     with np.errstate(all="ignore"):
         for position, node in enumerate(program.live_nodes):
-            operands = [known[tensor] for tensor in node.operands]
-            known[node.result] = _node_bounds(node, operands, tf32=tf32, is_coarse=node.result not in precise)
+            rule = functools.partial(_node_bounds, tf32=tf32, is_coarse=node.result not in precise)
+            bounds = rule(node, [known[tensor] for tensor in node.operands])
+            if bounds.is_exact:
+                trials[node.result] = Trials(bounds.low)
+            elif all(x in trials for x in node.operands) and node.result.element_count <= most_tried:
+                bounds, trials[node.result] = tried(node, [trials[x] for x in node.operands], bounds, rule, random)
+            known[node.result] = bounds
             for tensor in dead[position]:
+                trials.pop(tensor, None)
                 if tensor.is_virtual:
                     del known[tensor]
     return [known[tensor] for tensor in program.outputs]
@@ -52,3 +66,15 @@ def _feeding_wide_outputs(program: Program) -> set[Tensor]:
         if node.result in precise:
             precise.update(node.operands)
     return precise
+
+
+def _chains_matmuls(program: Program) -> bool:
+    """Whether a matmul depends on another. Without that, intervals alone are narrow enough."""
+    after_matmul: set[Tensor] = set()
+    for node in program.live_nodes:
+        is_matmul, follows_one = isinstance(node.op, Matmul), not after_matmul.isdisjoint(node.operands)
+        if is_matmul and follows_one:
+            return True
+        if is_matmul or follows_one:
+            after_matmul.add(node.result)
+    return False

@@ -1,0 +1,123 @@
+"""Trial runs of a graph, in which every node errs as it may. They narrow the intervals of deep graphs.
+
+An interval assumes that all errors in a sum conspire, so it grows by about √K at each matmul. The trials show how far
+errors really carry, with whatever correlation the graph and its inputs give them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from hipgraph.agreement import Bounds
+from hipgraph.data_types import DataType
+from hipgraph.ops import Matmul, Node, Pointwise, View
+from hipgraph.ops import PointwiseMode as Mode
+from hipgraph_numpy.bounds.coins import TRIALS, tossed
+from hipgraph_numpy.bounds.intervals import converted
+from hipgraph_numpy.conversion import Array, convert
+from hipgraph_numpy.evaluation import evaluate, reference_arithmetic
+
+Rule: TypeAlias = Callable[[Node, Sequence[Bounds]], Bounds]
+
+# In standard deviations. One more normal value lies further than this from 32 others less than once in 10^10 times.
+_SAFETY = 10
+# A step that the trials missed is covered with room to spare, since it comes on top of the other errors.
+_STEP_MARGIN = 2.5
+
+
+@dataclass(frozen=True)
+class Trials:
+    """A tensor's value in the reference, and in each trial."""
+
+    reference: Array
+    values: Array | None = None
+    """The first axis counts trials. None if the tensor is exact."""
+
+    def each(self, arithmetic: DataType | None) -> Sequence[Array]:
+        if self.values is not None:
+            return list(self.values)
+        # Weights are converted once for all trials.
+        return [convert(self.reference, arithmetic) if arithmetic else self.reference] * TRIALS
+
+
+def tried(
+    node: Node, operands: Sequence[Trials], bounds: Bounds, rule: Rule, random: np.random.Generator
+) -> tuple[Bounds, Trials]:
+    """The node's `bounds`, narrowed if it combines errors, and its trials. `rule` gives the bounds of any node."""
+    data_type = node.result.data_type
+    if isinstance(node.op, View):
+        reference = evaluate(node, [operands[0].reference], node.arithmetic_type)
+        return bounds, Trials(reference, _evaluated(node, operands))
+    if not (data_type.is_floating and node.arithmetic_type.is_floating):
+        reference = evaluate(node, [x.reference for x in operands], reference_arithmetic(node))
+        values = _evaluated(node, operands)
+        is_missed = (bounds.low != bounds.high) & (values == values[0]).all(axis=0)
+        values = np.where(is_missed, np.where(tossed(reference, random) > 0, bounds.high, bounds.low), values)
+        return bounds, Trials(reference, values.astype(np.float64) if data_type.is_floating else values)
+
+    unrounded = _unrounded(node)
+    exact = evaluate(unrounded, [x.reference for x in operands], DataType.DOUBLE)
+    own = rule(unrounded, [Bounds.exactly(x.reference) for x in operands])
+    values = _evaluated(unrounded, operands)
+    values += tossed(exact, random) * np.where(own.low < own.high, (own.high - own.low) / 2, 0)
+    if _combines_errors(node):
+        bounds = _narrowed(bounds, values, data_type)
+    values[...] = convert(values, data_type)
+    _cover(values, converted(bounds, DataType.DOUBLE), exact, random)
+    return bounds, Trials(convert(exact, data_type), values)
+
+
+def _unrounded(node: Node) -> Node:
+    result = replace(node.result, data_type=DataType.DOUBLE)
+    return replace(node, outputs={**node.outputs, node.op.output_ports[0]: result})
+
+
+def _combines_errors(node: Node) -> bool:
+    """Only ops without steps may be narrowed: trials can miss a step, which an interval never does."""
+    return isinstance(node.op, Matmul) or (
+        isinstance(node.op, Pointwise) and node.op.mode in (Mode.ADD, Mode.SUB, Mode.MUL)
+    )
+
+
+def _evaluated(node: Node, operands: Sequence[Trials]) -> Array:
+    arithmetic, result = reference_arithmetic(node), node.result
+    values = np.empty((TRIALS, *result.dims), np.float64 if result.data_type.is_floating else result.data_type.numpy)
+    columns = [x.each(arithmetic if isinstance(node.op, Matmul) else None) for x in operands]
+    for trial, *arrays in zip(values, *columns, strict=True):
+        trial[...] = evaluate(node, arrays, arithmetic)
+    return values
+
+
+def _narrowed(bounds: Bounds, values: Array, data_type: DataType) -> Bounds:
+    wide = converted(bounds, DataType.DOUBLE)
+    mean, deviation = _moments(values, wide)
+    radius = np.where(bounds.may_be_nan, np.nan, _SAFETY * deviation)
+    low, high = (np.clip(end, wide.low, wide.high) for end in (mean - radius, mean + radius))
+    is_known = np.isfinite(radius)
+    narrow = Bounds(np.where(is_known, low, wide.low), np.where(is_known, high, wide.high), bounds.may_be_nan)
+    return converted(narrow, data_type)
+
+
+def _cover(values: Array, bounds: Bounds, reference: Array, random: np.random.Generator) -> None:
+    """Makes the trials vary as much as `bounds` say. They fall short near a step or a rounding that none crossed."""
+    np.fmin(np.fmax(values, bounds.low, out=values), bounds.high, out=values)
+    mean, deviation = _moments(values, bounds)
+    reach = np.maximum(bounds.high - mean, mean - bounds.low)
+    shortfall = np.where(np.isfinite(deviation), np.maximum(reach / _SAFETY - deviation, 0), np.inf)
+    values += tossed(reference, random) * np.where(bounds.low < bounds.high, _STEP_MARGIN * shortfall, 0)
+    # Later nodes may answer a whole step differently from a part of it, so one trial takes it in full.
+    missed = np.nonzero(shortfall > _STEP_MARGIN * deviation)
+    far_end = np.where(bounds.high - mean < reach, bounds.low, bounds.high)[missed]
+    values[random.integers(TRIALS, size=far_end.size), *missed] = far_end
+
+
+def _moments(values: Array, bounds: Bounds) -> tuple[Array, Array]:
+    """The mean and standard deviation of the trials. Both are NaN unless `bounds` are a finite range."""
+    unit = bounds.high - bounds.low  # in which squares neither overflow nor vanish
+    offsets = values - values[0]
+    offsets /= unit
+    mean = offsets.mean(axis=0)
+    offsets -= mean
+    return values[0] + unit * mean, unit * np.sqrt(np.square(offsets, out=offsets).sum(axis=0) / (TRIALS - 1))
