@@ -8,6 +8,7 @@ from hipgraph.data_types import DataType
 from hipgraph.ops import (
     BroadcastTo,
     Concat,
+    Convolution,
     Cumsum,
     Elementwise,
     Gather,
@@ -17,17 +18,22 @@ from hipgraph.ops import (
     Permute,
     Pointwise,
     PointwiseMode,
+    Pooling,
     Reduction,
     Reshape,
     Scatter,
+    Sdpa,
     Slice,
 )
 from hipgraph.tensor import Tensor
+from hipgraph_numpy.attention import attend
 from hipgraph_numpy.conversion import Array, convert
+from hipgraph_numpy.convolution import convolve
 from hipgraph_numpy.indexing import gather, scatter, sliced
 from hipgraph_numpy.matmul import matmul
 from hipgraph_numpy.norms import normalise
 from hipgraph_numpy.pointwise import formula
+from hipgraph_numpy.pooling import pool
 from hipgraph_numpy.reduction import cumsum, reduce
 
 
@@ -38,6 +44,10 @@ def evaluate_all(
     match node.op:
         case Norm():
             by_port = normalise(node, operands, arithmetic)
+        case Sdpa():
+            by_port = attend(node, node.by_port(operands), arithmetic)
+        case Pooling():
+            by_port = pool(node, operands[0], arithmetic)
         case _:
             return {node.result: evaluate(node, operands, arithmetic, out)}
     return {tensor: convert(by_port[port], tensor.data_type) for port, tensor in node.outputs.items()}
@@ -64,6 +74,8 @@ def evaluate(node: Node, operands: Sequence[Array], arithmetic: DataType, out: A
             result = reduce(mode, convert(operands[0], arithmetic), op.axes(node))
         case Cumsum(axis=axis):
             result = cumsum(convert(operands[0], arithmetic), axis)
+        case Convolution():
+            result = convolve(node, operands[0], operands[1], arithmetic)
         case Matmul():
             is_final = node.result.data_type is arithmetic
             result = matmul(operands[0], operands[1], arithmetic, out if is_final else None)

@@ -91,8 +91,8 @@ class Sdpa(Op):
     - If q, k, v, o or a statistic has `.ragged`, that tensor is a contiguous flat array, and the input port
       `<port>_offsets` has an int32 or int64 for each batch along its axis 0. With r = tensor.ragged, element
       (b, h, s, d) is at offsets[b] * r.multiplier + (h, s, d) . r.strides[1:], in wrapping int64. A place outside
-      [0, the array's length) reads as 0 and is not written. That length is `dims[0]` or less: a GPU backend finds
-      it in `Placement.length`. A ragged output is 0 except for the rows within `seq_len_q`.
+      [0, the array's length) reads as 0 and is not written. That length is `dims[0]`, or for an input maybe
+      less: see `Placement.length`. A ragged output is 0 except for the rows within `seq_len_q`.
     """
 
     kind = "sdpa"

@@ -5,11 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from hipgraph.data_types import DataType
 from hipgraph.errors import GraphError
 from hipgraph.tensor import Tensor
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,11 @@ class Node:
     @property
     def operands(self) -> tuple[Tensor, ...]:
         return tuple(self.inputs[port] for port in self.op.input_ports_for(len(self.inputs)) if port in self.inputs)
+
+    def by_port(self, values: Sequence[_T]) -> dict[str, _T]:
+        """Names a value for each of `operands`."""
+        ports = [port for port in self.op.input_ports_for(len(self.inputs)) if port in self.inputs]
+        return dict(zip(ports, values, strict=True))
 
     @property
     def result(self) -> Tensor:

@@ -23,7 +23,9 @@ def check_array(tensor: Tensor, array: Any, location: Location, *, is_output: bo
 
 
 def _check(tensor: Tensor, found: Description, location: Location, is_output: bool) -> None:
-    if found.dims != tensor.dims:
+    if tensor.ragged:
+        _check_flat(tensor, found, is_output)
+    elif found.dims != tensor.dims:
         raise BindingError(f"expected dims {list(tensor.dims)}, got {list(found.dims)}")
     if found.data_type is not tensor.data_type:
         raise BindingError(f"expected {tensor.data_type}, got {found.data_type}; convert the array")
@@ -36,6 +38,22 @@ def _check(tensor: Tensor, found: Description, location: Location, is_output: bo
         raise BindingError("the output array is read-only")
     if is_output and layout.may_overlap_itself(found.dims, found.strides):
         raise BindingError(f"the output array's strides {list(found.strides)} make its elements overlap")
+
+
+def _check_flat(tensor: Tensor, found: Description, is_output: bool) -> None:
+    """The offsets are not looked at: backends keep every access within the array's real length."""
+    (most,) = tensor.dims
+    least = most if is_output else 1
+    if len(found.dims) != 1 or not layout.same_layout(found.dims, found.strides, (1,)):
+        raise BindingError(
+            f"a ragged tensor takes a flat contiguous array, got dims {list(found.dims)} "
+            f"with strides {list(found.strides)}; pass packed.reshape(-1)"
+        )
+    if not least <= found.dims[0] <= most:
+        wanted = f"{most:,}" if is_output else f"1 to {most:,}"
+        raise BindingError(
+            f"expected {wanted} elements for ragged dims {list(tensor.padded_dims)}, got {found.dims[0]:,}"
+        )
 
 
 def check_scalar(tensor: Tensor, value: Any) -> Number:

@@ -168,4 +168,9 @@ class GpuRunner(Runner):
 
 
 def _placements(found: Mapping[Tensor, Description]) -> dict[Tensor, Placement]:
-    return {t: Placement(array.strides, math.gcd(array.address, DEFAULT_ALIGNMENT)) for t, array in found.items()}
+    return {
+        t: Placement(
+            array.strides, math.gcd(array.address, DEFAULT_ALIGNMENT), None if array.dims == t.dims else array.dims[0]
+        )
+        for t, array in found.items()
+    }

@@ -20,6 +20,8 @@ class BoundDeviceArray(OwnArray, BoundArray):
 def upload(device: Device, tensor: Tensor, array: Any, stream: int, as_type: type[OwnArray] = OwnArray) -> OwnArray:
     """A copy on the GPU, with the declared strides if they can hold it, so that nothing is compiled again."""
     view = host_view(tensor, array)
+    if tensor.ragged:
+        tensor = replace(tensor, dims=view.shape)
     if not _has_declared_strides(tensor, view):
         if layout.may_overlap_itself(tensor.dims, tensor.strides):
             tensor = replace(tensor, strides=layout.row_major(tensor.dims))

@@ -9,11 +9,13 @@ Each family of ops is a module whose `build(generator)` adds nodes and returns t
 
 from collections.abc import Sequence
 
-from tests.random_graphs import matmul
+from tests.random_graphs import attention, convolution, matmul
 from tests.random_graphs.cases import GUARD_BYTES, HOST, Case, Host, Place, check_case
 from tests.random_graphs.generator import Generator
 
 FAMILIES = {
+    "attention": attention.build,
+    "convolution": convolution.build,
     "matmul": matmul.build,
 }
 

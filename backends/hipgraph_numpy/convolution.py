@@ -1,0 +1,65 @@
+"""Convolution as matrix products: the filters times the patches of x, a piece of the result at a time."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from hipgraph.data_types import DataType
+from hipgraph.layout import Dims
+from hipgraph.ops import Convolution, Node
+from hipgraph_numpy.conversion import Array, convert
+from hipgraph_numpy.matmul import matmul
+
+_MOST_PATCH_ELEMENTS = 1 << 20
+
+
+def convolve(node: Node, x: Array, w: Array, arithmetic: DataType) -> Array:
+    geometry = Geometry(node)
+    windows, filters = geometry.windows(convert(x, arithmetic)), geometry.filters(convert(w, arithmetic))
+    y = np.empty(node.result.dims, arithmetic.numpy)
+    for piece in geometry.pieces():
+        y[piece] = matmul(filters, geometry.patches(windows, piece), arithmetic).reshape(y[piece].shape)
+    return y
+
+
+class Geometry:
+    """`filters @ patches` is [samples, groups, K / groups, positions]: a piece of y in row-major order."""
+
+    def __init__(self, node: Node) -> None:
+        assert isinstance(node.op, Convolution)
+        self._op, self._groups = node.op, node.op.groups(node)
+        self._filter_dims, self._result_dims = node.inputs["w"].dims, node.result.dims
+        self._depth = math.prod(self._filter_dims[1:])
+
+    def filters(self, w: Array) -> Array:
+        oriented = np.flip(w, range(2, w.ndim)) if self._op.flips_filter else w
+        return oriented.reshape(1, self._groups, -1, self._depth)
+
+    def windows(self, x: Array) -> Array:
+        op = self._op
+        padded = np.pad(x, [(0, 0), (0, 0), *zip(op.pre_padding, op.post_padding, strict=True)])
+        return sliding_windows(padded, self._filter_dims[2:], op.stride, op.dilation)
+
+    def pieces(self) -> Iterator[tuple[slice, slice, slice]]:
+        """Indices of y: some whole samples, or some rows of one."""
+        samples, _, rows, *rest = self._result_dims
+        height = max(1, _MOST_PATCH_ELEMENTS // (self._groups * self._depth * math.prod(rest)))
+        count = max(1, height // rows)
+        for sample, row in itertools.product(range(0, samples, count), range(0, rows, height)):
+            yield slice(sample, sample + count), slice(None), slice(row, row + height)
+
+    def patches(self, windows: Array, piece: tuple[slice, slice, slice]) -> Array:
+        rank, part = len(self._result_dims), windows[piece]
+        taps_first = part.transpose(0, 1, *range(rank, part.ndim), *range(2, rank))
+        return taps_first.reshape(len(part), self._groups, self._depth, -1)
+
+
+def sliding_windows(padded: Array, taps: Dims, stride: tuple[int, ...], dilation: tuple[int, ...]) -> Array:
+    """A view of [N, C, positions..., taps...]."""
+    extents = tuple((count - 1) * step + 1 for count, step in zip(taps, dilation, strict=True))
+    dense = sliding_window_view(padded, extents, tuple(range(2, padded.ndim)))  # type: ignore[call-overload]
+    windows: Array = dense[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]
+    return windows

@@ -1,0 +1,75 @@
+"""Pooling, one spatial axis at a time, so that the work grows with the window's sides and not its volume."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from hipgraph.data_types import DataType
+from hipgraph.ops import Node, Pooling
+from hipgraph.ops.pooling import ResampleMode
+from hipgraph_numpy.conversion import Array, convert
+
+NO_POSITION = -1
+
+
+def pool(node: Node, x: Array, arithmetic: DataType) -> dict[str, Array]:
+    op, x = node.op, convert(x, arithmetic)
+    assert isinstance(op, Pooling)
+    if "index" in node.outputs:
+        return dict(zip(("y", "index"), maxima_and_positions(op, x), strict=True))
+    return {"y": maxima(op, x) if op.is_max else averages(op, x)}
+
+
+def maxima(op: Pooling, x: Array) -> Array:
+    return _reduced(op, x, np.maximum, padding_value(op, x))
+
+
+def averages(op: Pooling, x: Array) -> Array:
+    counts: Array | int = math.prod(op.window)
+    if op.resample_mode is ResampleMode.AVGPOOL_EXCLUDE_PADDING:
+        counts = np.maximum(_reduced(op, np.ones((1, 1, *x.shape[2:]), x.dtype), np.add, 0), 1)
+    return np.asarray(_reduced(op, x, np.add, 0) / counts)
+
+
+def maxima_and_positions(op: Pooling, x: Array) -> tuple[Array, Array]:
+    fill, places = padding_value(op, x), np.broadcast_to(positions(x), x.shape)
+    # The last axis goes first, so that ties fall in row-major order.
+    for axis in reversed(range(len(op.window))):
+        candidates = zip(_taps(op, x, axis, fill), _taps(op, places, axis, NO_POSITION), strict=True)
+        x, places = next(candidates)
+        for value, place in candidates:
+            wins = (value > x) | (np.isnan(value) & ~np.isnan(x))
+            if not op.pads_with_zero:
+                wins |= places == NO_POSITION
+            x, places = np.where(wins, value, x), np.where(wins, place, places)
+    return x, places
+
+
+def positions(x: Array) -> Array:
+    return np.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
+
+
+def padding_value(op: Pooling, x: Array) -> float:
+    if op.pads_with_zero:
+        return 0
+    return np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -math.inf
+
+
+def _reduced(op: Pooling, x: Array, combine: np.ufunc, fill: float) -> Array:
+    for axis in range(len(op.window)):
+        first, *rest = _taps(op, x, axis, fill)
+        x = first.copy(order="K")
+        for tap in rest:
+            combine(x, tap, out=x)
+    return x
+
+
+def _taps(op: Pooling, x: Array, axis: int, fill: float) -> Iterator[Array]:
+    """For each tap of the window along one spatial axis, what it meets at every position."""
+    before, after, taps, leading = op.pre_padding[axis], op.post_padding[axis], op.window[axis], 2 + axis
+    if before or after:
+        widths = [(before, after) if each == leading else (0, 0) for each in range(x.ndim)]
+        x = np.pad(x, widths, constant_values=np.array(fill, x.dtype))
+    reach = x.shape[leading] - taps + 1
+    return (x[(*[slice(None)] * leading, slice(tap, tap + reach, op.stride[axis]))] for tap in range(taps))

@@ -1,0 +1,150 @@
+"""Where attention finds its sequences, which keys each query keeps, and how the scores are cut into blocks."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from hipgraph import layout
+from hipgraph.ops import Node, Sdpa
+from hipgraph.ops.attention import MASK_TILE
+from hipgraph_numpy.conversion import Array
+
+_MOST_SCORES = 1 << 19
+_FEWEST_ROWS = 32  # below this, BLAS spends its time reading the keys
+_MOST_BANDED_ROWS = 256  # short blocks skip more of what a band masks
+
+
+class Block(NamedTuple):
+    """A part of the scores, with every key that its rows may keep."""
+
+    batches: slice
+    heads: slice
+    rows: slice
+    keys: slice
+    head_count: int
+    """Of the whole of q."""
+
+    def of_rows(self, array: Array) -> Array:
+        return array[self.batches, self.heads, self.rows]
+
+    def of_keys(self, array: Array) -> Array:
+        run = self.head_count // array.shape[1]
+        return array[self.batches, self.heads.start // run : -(-self.heads.stop // run), self.keys]
+
+    def of_scores(self, array: Array) -> Array:
+        """Of an array that broadcasts to the scores."""
+        array = array.reshape(layout.with_rank(array.shape, 4))
+        return array[tuple(part if dim > 1 else slice(None) for part, dim in zip(self[:4], array.shape, strict=True))]
+
+
+class Sequences:
+    """All that an attention node's integer inputs decide. `arrays` is by port."""
+
+    def __init__(self, node: Node, arrays: Mapping[str, Array]) -> None:
+        assert isinstance(node.op, Sdpa)
+        self._node, self._arrays = node, arrays
+        self.sizes, self._band = node.op.sizes(node), node.op.band
+        self._query_counts = self._lengths("seq_len_q", self.sizes.queries)
+        self._key_counts = self._lengths("seq_len_kv", self.sizes.keys)
+        self._shifts = (self._key_counts - self._query_counts) * self._band.is_bottom_right
+        self.live_rows = _along(2, slice(0, self.sizes.queries)) < self._query_counts
+        """[B, 1, Sq, 1]"""
+
+    def padded(self, port: str, array: Array) -> Array:
+        """q, k or v as [B, H, S, D], with zeros beyond each sequence's length."""
+        counts, length = (
+            (self._query_counts, self.sizes.queries) if port == "q" else (self._key_counts, self.sizes.keys)
+        )
+        rows = _along(2, slice(0, length))
+        is_real = rows < counts
+        if self._node.inputs[port].ragged:
+            places, is_inside = self._places(port, len(array))
+            array, is_real = array[np.where(is_inside, places, 0)], is_real & is_inside
+        elif f"page_table_{port}" in self._arrays:
+            slots, rows_in_page = np.divmod(rows.ravel(), array.shape[2])
+            pages = self._arrays[f"page_table_{port}"][:, 0, slots, 0]
+            is_inside = (pages >= 0) & (pages < len(array))
+            array = array[np.where(is_inside, pages, 0), :, rows_in_page].transpose(0, 2, 1, 3)
+            is_real = is_real & is_inside[:, None, :, None]
+        return array if is_real.all() else np.where(is_real, array, np.zeros((), array.dtype))
+
+    def stored(self, port: str, padded: Array) -> Array:
+        """An output as its tensor holds it."""
+        tensor = self._node.outputs[port]
+        if not tensor.ragged:
+            return padded
+        flat = np.zeros(tensor.dims, padded.dtype)
+        places, is_inside = self._places(port, len(flat))
+        is_written = is_inside & self.live_rows
+        flat[places[is_written]] = padded[is_written]
+        return flat
+
+    def blocks(self) -> Iterator[Block]:
+        """Each has whole batches, or heads that share their k and v. Rows that keep no key may be left out."""
+        batch, heads, key_heads, value_heads, queries, keys, *_ = self.sizes
+        room = max(_MOST_SCORES // keys, _FEWEST_ROWS)
+        height = min(room, queries, queries if self._band[:2] == (None, None) else _MOST_BANDED_ROWS)
+        width = heads if height * heads <= room else math.gcd(heads // key_heads, heads // value_heads, room // height)
+        count = max(1, room // (height * heads))
+        for batches, run, rows in itertools.product(_cut(batch, count), _cut(heads, width), _cut(queries, height)):
+            reach = self._reach(batches, rows)
+            if reach.start < reach.stop:
+                yield Block(batches, run, rows, reach, heads)
+
+    def masked(self, block: Block) -> Array:
+        """Whether each score is masked. It broadcasts to the block."""
+        keys, (left, right) = _along(3, block.keys), self._bounds()
+        masked = keys >= self._key_counts[block.batches]
+        if left is not None:
+            masked = masked | (keys <= self._diagonal(block) - left)
+        if right is not None:
+            masked = masked | (keys > self._diagonal(block) + right)
+        if "block_mask" in self._arrays:
+            bits = np.unpackbits(self._arrays["block_mask"][block.batches, block.heads], axis=3, bitorder="little")
+            masked = masked | (bits[:, :, _along(2, block.rows)[0, 0] // MASK_TILE, keys[0, 0] // MASK_TILE] == 0)
+        return masked
+
+    def alibi(self, block: Block) -> Array:
+        slopes = np.reshape(Sdpa.alibi_slopes(self.sizes.query_heads)[block.heads], (-1, 1, 1))
+        return np.asarray(slopes * (_along(3, block.keys) - self._diagonal(block)))
+
+    def _diagonal(self, block: Block) -> Array:
+        return np.asarray(_along(2, block.rows) + self._shifts[block.batches])
+
+    def _bounds(self) -> list[int | None]:
+        """The band's, cut down to where sums of them cannot overflow."""
+        return [bound and min(bound, self.sizes.queries + self.sizes.keys) for bound in self._band[:2]]
+
+    def _reach(self, batches: slice, rows: slice) -> slice:
+        (left, right), shifts = self._bounds(), self._shifts[batches]
+        start, stop = 0, int(self._key_counts[batches].max())
+        if left is not None:
+            start = max(start, rows.start + int(shifts.min()) - left + 1)
+        if right is not None:
+            stop = min(stop, rows.stop + int(shifts.max()) + right)
+        return slice(start, stop if rows.start < self._query_counts[batches].max() else start)
+
+    def _lengths(self, port: str, most: int) -> Array:
+        given = self._arrays.get(port, np.full((self.sizes.batch, 1, 1, 1), most))
+        return np.asarray(np.clip(given.astype(np.int64), 0, most))
+
+    def _places(self, port: str, length: int) -> tuple[Array, Array]:
+        """Where each padded element of a ragged tensor is in its flat array, and whether that is inside it."""
+        ragged = {**self._node.inputs, **self._node.outputs}[port].ragged
+        assert ragged is not None
+        offsets = self._arrays[f"{port}_offsets"].reshape(-1, 1, 1, 1)[: ragged.dims[0]]
+        places = offsets.astype(np.int64) * ragged.multiplier
+        for axis in (1, 2, 3):
+            places = places + _along(axis, slice(0, ragged.dims[axis])) * ragged.strides[axis]
+        return places, (places >= 0) & (places < length)
+
+
+def _along(axis: int, part: slice) -> Array:
+    return np.arange(part.start, part.stop).reshape([-1 if each == axis else 1 for each in range(4)])
+
+
+def _cut(length: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
