@@ -1,6 +1,7 @@
 """The definition of each reduction mode and of the running sum, for arrays in the type of the arithmetic."""
 
 import math
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -10,8 +11,7 @@ from hipgraph_numpy.conversion import Array
 
 Axes: TypeAlias = tuple[int, ...]
 
-# NumPy's own pairwise sum adds runs of about this many terms one by one.
-_SHORT_SUM = 16
+_FAN_IN = 16
 
 
 def reduce(mode: Mode, x: Array, axes: Axes) -> Array:
@@ -38,9 +38,13 @@ def reduce(mode: Mode, x: Array, axes: Axes) -> Array:
 
 
 def total(x: Array, axes: Axes) -> Array:
-    # NumPy sums pairwise only along contiguous memory. Elsewhere float32 would lose digits term by term.
-    is_accurate = term_count(x, axes) <= _SHORT_SUM or _is_contiguous_along(x, axes)
-    return np.asarray(x.sum(axes, x.dtype if is_accurate else _widest(x), keepdims=True), x.dtype)
+    """A tree sum. NumPy's own is one only along contiguous memory; elsewhere it loses digits term by term."""
+    remaining = sorted((axis for axis in axes if x.shape[axis] > 1), key=lambda axis: abs(x.strides[axis]))
+    if contiguous := _contiguous_axes(x, remaining):
+        x = x.sum(contiguous, x.dtype, keepdims=True)
+    for axis in reversed(remaining[len(contiguous) :]):
+        x = _tree_sum(x, axis)
+    return x
 
 
 def mean(x: Array, axes: Axes) -> Array:
@@ -60,8 +64,22 @@ def _widest(x: Array) -> np.dtype[np.generic]:
     return np.dtype(np.float64) if x.dtype.kind == "f" else x.dtype
 
 
-def _is_contiguous_along(x: Array, axes: Axes) -> bool:
-    """Whether the terms of each sum lie side by side, and no other axis is one that NumPy would run along instead."""
-    first_sum = x[tuple(slice(None) if axis in axes else 0 for axis in range(x.ndim))]
-    others = (abs(x.strides[axis]) for axis in range(x.ndim) if axis not in axes and x.shape[axis] > 1)
-    return (first_sum.flags.c_contiguous or first_sum.flags.f_contiguous) and all(s > x.itemsize for s in others)
+def _contiguous_axes(x: Array, innermost_first: Sequence[int]) -> Axes:
+    """As many of the axes as form one gapless run, if that is the run that NumPy's inner loop takes."""
+    run, length = [], 1
+    for axis in innermost_first:
+        if x.strides[axis] != length * x.itemsize:
+            break
+        run.append(axis)
+        length *= x.shape[axis]
+    others = (abs(x.strides[axis]) for axis in range(x.ndim) if axis not in run and x.shape[axis] > 1)
+    return tuple(run) if all(stride >= length * x.itemsize for stride in others) else ()
+
+
+def _tree_sum(x: Array, axis: int) -> Array:
+    width = x.shape[axis] // _FAN_IN
+    if width < 2:
+        return np.asarray(x.sum(axis, x.dtype, keepdims=True))
+    slabs, rest = np.split(x, [_FAN_IN * width], axis)
+    partial_sums = slabs.reshape(*x.shape[:axis], _FAN_IN, width, *x.shape[axis + 1 :]).sum(axis, x.dtype)
+    return np.asarray(_tree_sum(partial_sums, axis) + rest.sum(axis, x.dtype, keepdims=True))

@@ -23,7 +23,8 @@ class Functions(Shorthands):
                 return self._function(Pow(), given, options)
             # Squares and cubes are faster as products, which hipDNN can also run.
             factor = x if power == 2 else self.mul(x, x, compute_data_type=compute, data_type=compute)
-            return self._with_natural_type_of(x, self.mul(x, factor, **{**options, "compute_data_type": compute}))
+            options["compute_data_type"] = compute
+            return self._with_natural_type_of(x, self.mul(x, factor, **options))
 
     def _function(self, op: Elementwise, given: list[Operand], options: NodeOptions) -> Tensor:
         return self._elementwise(op, given, op.result_dims([x for x in given if isinstance(x, Tensor)]), options)

@@ -52,8 +52,8 @@ class Reductions(Shorthands):
             largest = self.reduction(x, mode=ReductionMode.MAX_OP, axes=axes, **exact)
             powers = self.exp(self.sub(x, largest, **exact), **exact)
             total = self.reduction(powers, mode=ReductionMode.ADD, axes=axes, **exact)
-            result = self.mul(powers, self.reciprocal(total, **exact), **{**options, "compute_data_type": wide})
-            return self._with_natural_type_of(x, result)
+            options["compute_data_type"] = wide
+            return self._with_natural_type_of(x, self.mul(powers, self.reciprocal(total, **exact), **options))
 
     def _combining(self, op: Op, x: Tensor, dims: Dims, compute: DataType, options: NodeOptions) -> Tensor:
         natural = self._draft.types.natural_result(compute, [x])

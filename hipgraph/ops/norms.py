@@ -71,7 +71,7 @@ class Norm(Op):
             wanted = self.broadcast_dims(node, port)
             if _above_one(tensor.dims) != _above_one(wanted):
                 raise GraphError(f"for {x!r}, its {port} needs dims {list(wanted)}, got {tensor!r}")
-            if tensor.data_type is DataType.BOOLEAN:
+            if port in node.inputs and tensor.data_type is DataType.BOOLEAN:
                 raise GraphError(f"its {port} must be numeric, got {tensor!r}; convert it with g.cast")
         epsilon = node.inputs.get("epsilon")
         if epsilon and epsilon.value is not None and not epsilon.value >= 0:

@@ -9,7 +9,7 @@ Each family of ops is a module whose `build(generator)` adds nodes and returns t
 
 from collections.abc import Sequence
 
-from tests.random_graphs import attention, convolution, matmul
+from tests.random_graphs import attention, convolution, indexing, matmul, reduction
 from tests.random_graphs.cases import GUARD_BYTES, HOST, Case, Host, Place, check_case
 from tests.random_graphs.generator import Generator
 
@@ -17,6 +17,8 @@ FAMILIES = {
     "attention": attention.build,
     "convolution": convolution.build,
     "matmul": matmul.build,
+    "reduction": reduction.build,
+    "indexing": indexing.build,
 }
 
 __all__ = ["FAMILIES", "GUARD_BYTES", "HOST", "Case", "Host", "Place", "check_case", "random_case"]

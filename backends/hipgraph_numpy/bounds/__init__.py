@@ -11,11 +11,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from hipgraph.agreement import Bounds
-from hipgraph.ops import Matmul, Node, Pointwise, View
+from hipgraph.ops import Cos, Cumsum, Indexing, Matmul, Node, Pointwise, Pow, Reduction, View
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
+from hipgraph_numpy.bounds.functions import function_bounds
+from hipgraph_numpy.bounds.indexing import indexing_bounds
 from hipgraph_numpy.bounds.matmul import matmul_bounds
+from hipgraph_numpy.bounds.norms import without_norms
 from hipgraph_numpy.bounds.pointwise import pointwise_bounds
+from hipgraph_numpy.bounds.reduction import cumsum_bounds, reduction_bounds
 from hipgraph_numpy.bounds.trials import Trials, tried
 from hipgraph_numpy.conversion import Array
 from hipgraph_numpy.evaluation import evaluate
@@ -25,6 +29,7 @@ _MOST_ELEMENTS_TRIED = 1 << 22  # the trials of such a tensor take 1 GiB
 
 
 def output_bounds(program: Program, inputs: Sequence[Array], *, tf32: bool) -> list[Bounds]:
+    program = without_norms(program)
     given = constants(program) | dict(zip(program.inputs, inputs, strict=True))
     known = {tensor: Bounds.exactly(array) for tensor, array in given.items()}
     trials = {tensor: Trials(array) for tensor, array in given.items()}
@@ -56,6 +61,14 @@ def _node_bounds(node: Node, operands: Sequence[Bounds], *, tf32: bool, is_coars
             bounds = matmul_bounds(node, operands[0], operands[1], tf32=tf32)
         case Pointwise():
             bounds = pointwise_bounds(node, operands, is_coarse=is_coarse)
+        case Cos() | Pow():
+            bounds = function_bounds(node, operands, is_coarse=is_coarse)
+        case Reduction():
+            bounds = reduction_bounds(node, operands[0])
+        case Cumsum():
+            bounds = cumsum_bounds(node, operands[0])
+        case Indexing():
+            bounds = indexing_bounds(node, operands)
     return bounds
 
 

@@ -30,8 +30,8 @@ _FUNCTIONS = {
     *(Mode.EXP, Mode.LOG, Mode.SIN, Mode.TAN, Mode.ERF, Mode.TANH_FWD, Mode.SIGMOID_FWD, Mode.SWISH_FWD),
     *(Mode.ELU_FWD, Mode.SOFTPLUS_FWD, Mode.GELU_FWD, Mode.GELU_APPROX_TANH_FWD),
 }
-_FUNCTION_ERROR, _ARGUMENT_ERROR = 8, 4
-_COARSE_ERROR = 2.0**-10
+FUNCTION_ERROR, ARGUMENT_ERROR = 8, 4
+COARSE_ERROR = 2.0**-10
 # A factor that was flushed to zero inside a function may have been on its way to a larger product.
 _FLUSH_MARGIN = 2.0**12
 _MAY_FLUSH = {Mode.DIV, Mode.RECIPROCAL, Mode.SQRT, Mode.RSQRT}
@@ -129,12 +129,12 @@ def _floating_bounds(op: Pointwise, operands: Sequence[Bounds], arithmetic: Data
 def _function_bounds(op: Pointwise, function: Formula, x: Bounds, arithmetic: DataType, is_coarse: bool) -> Bounds:
     limits = np.finfo(arithmetic.numpy)
     epsilon, tiny = float(limits.eps), float(limits.tiny)
-    x = widened(_perhaps_flushed(x, tiny), _ARGUMENT_ERROR * epsilon)
+    x = widened(_perhaps_flushed(x, tiny), ARGUMENT_ERROR * epsilon)
     knots = _TURNING_POINTS[op.mode](*op.arguments) if op.mode in _TURNING_POINTS else ()
     bounds = image(function, [x], [knots])
     if op.mode in (Mode.SIN, Mode.TAN):
         bounds = _with_periodic_extremes(op.mode, x, bounds)
-    error = _COARSE_ERROR if is_coarse else _FUNCTION_ERROR * epsilon
+    error = COARSE_ERROR if is_coarse else FUNCTION_ERROR * epsilon
     cancelled = _CANCELLED[op.mode](*op.arguments, x) if op.mode in _CANCELLED else 0.0
     return _with_cancellation(bounds, error, _FLUSH_MARGIN * tiny, np.asarray(cancelled), arithmetic)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from hipgraph.agreement import Bounds
 from hipgraph.data_types import DataType
-from hipgraph.ops import Matmul, Node, Pointwise, View
+from hipgraph.ops import Indexing, Matmul, Node, Pointwise, Reduction, ReductionMode, View
 from hipgraph.ops import PointwiseMode as Mode
 from hipgraph_numpy.bounds.coins import TRIALS, tossed
 from hipgraph_numpy.bounds.intervals import converted
@@ -47,8 +47,8 @@ def tried(
 ) -> tuple[Bounds, Trials]:
     """The node's `bounds`, narrowed if it combines errors, and its trials. `rule` gives the bounds of any node."""
     data_type = node.result.data_type
-    if isinstance(node.op, View):
-        reference = evaluate(node, [operands[0].reference], node.arithmetic_type)
+    if isinstance(node.op, View | Indexing):
+        reference = evaluate(node, [x.reference for x in operands], node.arithmetic_type)
         return bounds, Trials(reference, _evaluated(node, operands))
     if not (data_type.is_floating and node.arithmetic_type.is_floating):
         reference = evaluate(node, [x.reference for x in operands], reference_arithmetic(node))
@@ -76,6 +76,8 @@ def _unrounded(node: Node) -> Node:
 
 def _combines_errors(node: Node) -> bool:
     """Only ops without steps may be narrowed: trials can miss a step, which an interval never does."""
+    if isinstance(node.op, Reduction):
+        return node.op.mode in (ReductionMode.ADD, ReductionMode.AVG)
     return isinstance(node.op, Matmul) or (
         isinstance(node.op, Pointwise) and node.op.mode in (Mode.ADD, Mode.SUB, Mode.MUL)
     )
