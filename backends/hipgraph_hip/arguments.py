@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from hipgraph.data_types import DataType, Number
+from hipgraph.data_types import Number
 from hipgraph.tensor import Tensor
-from hipgraph_hip.memory import Buffer, round_up
+from hipgraph_hip.memory import Array, round_up
 
 TENSOR_MAP_BYTES = 128
 TENSOR_MAP_ALIGNMENT = 64
@@ -19,16 +19,15 @@ _FORMATS = {"int": "i", "u32": "I", "i64": "q", "float": "f", "double": "d"}
 class TensorMap:
     """Describes an array to Hopper's copy engine, innermost dim first."""
 
-    buffer: Buffer
-    data_type: DataType
+    array: Array
     dims: tuple[int, int, int]
     byte_strides: tuple[int, int]
     """Of the two outer dims."""
     box: tuple[int, int, int]
 
 
-Content: TypeAlias = Number | Buffer | Tensor | TensorMap
-"""A fixed number, a buffer's address, a runtime scalar, or a tensor map."""
+Content: TypeAlias = Number | Array | Tensor | TensorMap
+"""A fixed number, an array's address, a runtime scalar, or a tensor map."""
 
 
 @dataclass(frozen=True)

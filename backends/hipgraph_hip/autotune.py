@@ -11,9 +11,8 @@ from hipgraph.device import Allocation
 from hipgraph.tensor import Tensor
 from hipgraph_hip.cache import cached, compile_all
 from hipgraph_hip.fusion.group import Group
-from hipgraph_hip.kernel import Kernel
+from hipgraph_hip.kernel import Candidates, Kernel
 from hipgraph_hip.launch import HipLauncher
-from hipgraph_hip.memory import WORKSPACE_SLOT, Array, round_up
 from hipgraph_hip.runtime.interface import Compiler, Gpu
 
 _ROUNDS = 5
@@ -31,11 +30,11 @@ class Autotuner:
     inputs: Sequence[Tensor]
     slot_count: int
 
-    def __call__(self, group: Group, candidates: Sequence[Callable[[], Kernel]]) -> Kernel:
+    def __call__(self, group: Group, candidates: Candidates) -> Kernel:
         kernels = [candidate() for candidate in candidates]
         if len(kernels) == 1:
             return kernels[0]
-        layouts = [(access.array.dims, access.array.strides) for access in group.accesses]
+        layouts = [(array.dims, array.strides) for array in group.arrays]
         key = [self.gpu.name, self.compiler.identity(self.gpu.target), repr(layouts), *(k.source for k in kernels)]
         return kernels[int(cached("tuning", key, lambda: b"%d" % self._fastest(group, kernels)))]
 
@@ -61,24 +60,17 @@ class Autotuner:
 
     def _random_arguments(self, group: Group) -> tuple[tuple[Number, ...], list[Allocation]]:
         """Zeros would draw less power, and run faster, than real data."""
-        arrays = {access.array.buffer: access.array for access in group.accesses}
+        arrays = {array.buffer: array for array in group.arrays}
         sizes: dict[int, int] = {}
         for buffer, array in arrays.items():
-            sizes[buffer.slot] = max(sizes.get(buffer.slot, 0), _lead(array) + buffer.offset + buffer.size)
+            sizes[buffer.slot] = max(sizes.get(buffer.slot, 0), buffer.offset + buffer.size)
         memory = {slot: Allocation(self.gpu, size) for slot, size in sizes.items()}
         arguments = [1] * self.slot_count + [0]
         for buffer, array in arrays.items():
             base = memory[buffer.slot].address
-            arguments[buffer.slot] = base + _lead(array)
+            arguments[buffer.slot] = base
             noise = np.random.default_rng(0).uniform(0, 2, _RANDOM_ELEMENTS).astype(array.data_type.numpy)
-            start, end = base + buffer.offset, base + _lead(array) + buffer.offset + buffer.size
+            start, end = base + buffer.offset, base + buffer.offset + buffer.size
             for address in range(start, end, noise.nbytes):
                 self.gpu.upload(address, noise.ctypes.data, min(noise.nbytes, end - address), 0)
         return tuple(arguments), list(memory.values())
-
-
-def _lead(array: Array) -> int:
-    """The bytes to leave before an array's first element: negative strides reach back from it."""
-    if array.buffer.slot == WORKSPACE_SLOT or min(array.strides) >= 0:
-        return 0
-    return round_up(array.buffer.size, 256)

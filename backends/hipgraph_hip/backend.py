@@ -13,6 +13,7 @@ from hipgraph_hip.explain import explain
 from hipgraph_hip.launch import HipLauncher
 from hipgraph_hip.offline import compile_build
 from hipgraph_hip.pipeline import Build, Chooser, build, declared_placements, first_candidate
+from hipgraph_hip.policy import Policy
 from hipgraph_hip.runtime.interface import Compiler, Gpu, Runtime
 from hipgraph_hip.schedule.scheduler import Scheduler
 from hipgraph_hip.target import Target
@@ -40,7 +41,7 @@ class HipBackend(OfflineBackend):
 
     def build(self, program: Program, options: Options, target: Target) -> Build:
         """The kernels for any target, not compiled yet. It needs no GPU."""
-        scheduler = Scheduler.from_environment(target, tf32=options.tf32)
+        scheduler = Scheduler(Policy.from_environment(target, tf32=options.tf32))
         return build(program, scheduler, declared_placements(program), fuses=options.fuse)
 
 
@@ -49,7 +50,7 @@ class HipExecutable(DeviceExecutable):
 
     def __init__(self, program: Program, options: Options, gpu: Gpu, compiler: Compiler) -> None:
         self.device = self._gpu = gpu
-        scheduler = Scheduler.from_environment(gpu.target, tf32=options.tf32)
+        scheduler = Scheduler(Policy.from_environment(gpu.target, tf32=options.tf32))
         slot_count = len(program.inputs) + len(program.outputs)
         choose: Chooser = Autotuner(gpu, compiler, program.inputs, slot_count) if options.autotune else first_candidate
 

@@ -1,6 +1,7 @@
 """Telling the user what was built."""
 
 from hipgraph.ops import Node
+from hipgraph_hip.kernel import origins
 from hipgraph_hip.pipeline import Build
 
 
@@ -12,7 +13,7 @@ def explain(build: Build, place: str) -> str:
         launch = f"{blocks:,} blocks of {threads} threads" + f", {shared_memory:,} bytes shared" * (shared_memory > 0)
         lines += [
             f"{number}. {kernel.name}",
-            f"   computes {', '.join(map(_described, group.nodes)) or 'a copy'}",
+            f"   computes {', '.join(map(_described, origins(group))) or 'a copy'}",
             f"   as {kernel.method}; {launch}",
             *(f"   note: {note}" for note in dict.fromkeys((*group.notes, *kernel.notes))),
         ]

@@ -5,14 +5,14 @@ Only positions and types reach the source. Names from the graph never do, and si
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from hipgraph.data_types import DataType
-from hipgraph.ops import Pointwise, PointwiseMode
+from hipgraph.ops import Elementwise, Pointwise, PointwiseMode
 from hipgraph_hip.arguments import Arguments
-from hipgraph_hip.fusion.group import Access, Apply, Coordinate, Group, Load, Product, Scalar, Store, Value
+from hipgraph_hip.fusion.axes import Axes
+from hipgraph_hip.fusion.group import Access, Apply, Coordinate, Fetch, Group, Load, Place, Product, Scalar, Store, Total, Value
 from hipgraph_hip.schedule.space import Space
 
 C_TYPES = {
@@ -34,11 +34,25 @@ struct Expression {{
   DEVICE void load(const Arguments& args, const Point& at) {{
 {loads}  }}
 
-  DEVICE void finish({parameters}) const {{
+  {signature} const {{
 {results}    UNROLL for (int i = 0; i < ROWS * COLUMNS; ++i) {{
 {steps}    }}
 {stores}  }}
 }};"""
+
+_TOTALS = """\
+constexpr int PASSES = {passes};
+
+struct Totals {{
+{members}
+  template <int PASS>
+  DEVICE void complete() {{
+{completions}  }}
+}};
+
+"""
+
+_PLACE = "const Arguments& args, const Point& at"
 
 
 def value_type(data_type: DataType) -> str:
@@ -46,67 +60,116 @@ def value_type(data_type: DataType) -> str:
     return C_TYPES[data_type] if data_type.size == 8 else "float" if data_type.is_floating else "int"
 
 
-def write_expression(
-    group: Group, space: Space, patch: tuple[int, int], arguments: Arguments, staged: Sequence[Access] | None = None
+def write_expression(group: Group, space: Space, patch: tuple[int, int], arguments: Arguments) -> str:
+    """The source, with what it needs added to `arguments`."""
+    writer = _Writer(group, space, patch, arguments)
+    product = ", const Accumulator* product" if group.product else ""
+    return writer.source(f"DEVICE void finish({_PLACE}{product})", writer.store(group.stores))
+
+
+def write_staged_expression(group: Group, space: Space, width: int, arguments: Arguments, staged: Sequence[Access]) -> str:
+    """For a kernel that moves the `staged` arrays itself, and hands over a pair of elements of each."""
+    writer = _Writer(group, space, (1, width), arguments, staged)
+    stores = _block("if (is_inside)", writer.store([store for store in group.stores if store not in staged]))
+    stores += writer.store([store for store in group.stores if store in staged])
+    return writer.source(f"DEVICE void finish({_PLACE}, const Accumulator* product, bool is_inside, u32* staged)", stores)
+
+
+def write_reducing_expression(
+    group: Group, space: Space, width: int, arguments: Arguments, row_stores: Sequence[Store]
 ) -> str:
-    """The source, with what it needs added to `arguments`.
-
-    `staged` is for a kernel that moves those arrays itself, and hands over a pair of elements of each.
-    """
-    writer = _Writer(space, patch, arguments, staged or ())
-    for value in group.values:
-        writer.compute(value)
-    if staged is not None:
-        writer.stores.append("if (is_inside) {")
-    for number, store in enumerate(group.stores):
-        writer.store(f"out{number}", store)
-    parameters = ["const Arguments& args", "const Point& at"]
-    if group.product:
-        parameters.append("const Accumulator* product")
-    if staged is not None:
-        parameters += ["bool is_inside", "u32* staged"]
-        writer.stores[1:] = [*(f"  {line}" for line in writer.stores[1:]), "}", *writer.handed_over]
-    return _TEMPLATE.format(
-        members=_lines(writer.members, 2),
-        loads=_lines(writer.loads, 4),
-        parameters=", ".join(parameters),
-        results=_lines(writer.results, 4),
-        steps=_lines(writer.steps, 6),
-        stores=_lines(writer.stores, 4),
+    """For kernels/reduce.hip, which runs it once for each pass. The compiler drops what a pass does not use."""
+    writer = _Writer(group, space, (1, width), arguments)
+    others = [store for store in group.stores if store not in row_stores]
+    # Each part has its own points, but all the parts have the same rows.
+    stores = _block("if constexpr (PASS == STORE_POINTS)", writer.store(others, never_lacking=group.parts))
+    stores += _block("if constexpr (PASS == STORE_ROWS)", writer.store(row_stores))
+    passes = pass_numbers(group)
+    totals = _TOTALS.format(
+        passes=max(passes.values()) + 1,
+        members=_lines([f"Total<{value_type(t.data_type)}, {t.combine.value}> {writer.names[t]};" for t in passes], 2),
+        completions=_lines([f"if constexpr (PASS == {n}) {writer.names[t]}.complete();" for t, n in passes.items()], 4),
     )
+    writer.steps += [
+        f"if constexpr (PASS == {number}) totals.{writer.names[total]}.add(i, {writer.operand(total.operand, total.data_type)});"
+        for total, number in passes.items()
+    ]
+    return totals + writer.source(f"template <int PASS>\n  DEVICE void run({_PLACE}, Totals& totals)", stores)
 
 
-@dataclass
+def pass_numbers(group: Group) -> dict[Total, int]:
+    """The pass over the row in which each total is summed: the first after all those that it depends on."""
+    known_from: dict[Value, int] = {}
+    for value in group.values:
+        match value:
+            case Total():
+                known_from[value] = known_from[value.operand] + 1
+            case Apply():
+                known_from[value] = max(map(known_from.__getitem__, value.operands))
+            case Fetch():
+                known_from[value] = max(map(known_from.__getitem__, value.positions.values()))
+            case _:
+                known_from[value] = 0
+    return {value: number - 1 for value, number in known_from.items() if isinstance(value, Total)}
+
+
 class _Writer:
-    space: Space
-    patch: tuple[int, int]
-    arguments: Arguments
-    staged: Sequence[Access]
-    members: list[str] = field(default_factory=list)
-    loads: list[str] = field(default_factory=list)
-    results: list[str] = field(default_factory=list)
-    steps: list[str] = field(default_factory=list)
-    stores: list[str] = field(default_factory=list)
-    handed_over: list[str] = field(default_factory=list)
-    _names: dict[Value, str] = field(default_factory=dict)
-    _stride_fields: dict[tuple[int, ...], str] = field(default_factory=dict)
+    def __init__(
+        self, group: Group, space: Space, patch: tuple[int, int], arguments: Arguments, staged: Sequence[Access] = ()
+    ) -> None:
+        self.space, self.patch, self.arguments, self.staged = space, patch, arguments, staged
+        self.names = {value: f"v{number}" for number, value in enumerate(group.values)}
+        self.members: list[str] = []
+        self.loads: list[str] = []
+        self.results: list[str] = []
+        self.steps: list[str] = []
+        self._stride_fields: dict[tuple[int, ...], str] = {}
+        self._store_names = {store: f"out{number}" for number, store in enumerate(group.stores)}
+        for value, name in self.names.items():
+            self.steps.append(f"const {value_type(value.data_type)} {name} = {self._formula(value)};")
 
-    def compute(self, value: Value) -> None:
-        name = self._names[value] = f"v{len(self._names)}"
-        self.steps.append(f"const {value_type(value.data_type)} {name} = {self._formula(value)};")
+    def source(self, signature: str, stores: Sequence[str]) -> str:
+        return _TEMPLATE.format(
+            members=_lines(self.members, 2),
+            loads=_lines(self.loads, 4),
+            signature=signature,
+            results=_lines(self.results, 4),
+            steps=_lines(self.steps, 6),
+            stores=_lines(stores, 4),
+        )
 
-    def store(self, name: str, store: Store) -> None:
-        c_type = C_TYPES[store.data_type]
-        self.results.append(f"{value_type(store.data_type)} {name}[ROWS * COLUMNS];")
-        self.steps.append(f"{name}[i] = {self._names[store.value]};")
-        if store in self.staged:
-            self.handed_over.append(f"staged[{self.staged.index(store)}] = pair_of<{c_type}>({name}[0], {name}[1]);")
-            return
-        self.arguments.add(name, f"{c_type}*", store.array.buffer)
-        strides = zip(self.space.strides(store), self.space.extents, strict=True)
-        lacking = _mask([stride == 0 and extent > 1 for stride, extent in strides])
-        call = f"template store<{lacking}>(args.{name}, {self._strides(store)}, at, {name})"
-        self.stores.append(f"{self._patch_type(store)}::{call};")
+    def store(self, stores: Sequence[Store], never_lacking: Axes = ()) -> list[str]:
+        """The statements that write `stores` once the patch is computed."""
+        statements = []
+        for store in stores:
+            name, c_type, value = self._store_names[store], C_TYPES[store.data_type], self.names[store.value]
+            if isinstance(store, Place):
+                self.arguments.add(name, f"{c_type}*", store.array)
+                is_inside, address = self._chosen(name, store)
+                offset = f"offset_of<{self._moving(store)}>({self._strides(store)}, at, i / COLUMNS, i % COLUMNS)"
+                function = "keep_largest" if store.keeps_largest else "store_one"
+                self.steps.append(f"if ({is_inside}) {function}({address} + {offset}, {value});")
+                continue
+            self.results.append(f"{value_type(store.data_type)} {name}[ROWS * COLUMNS];")
+            self.steps.append(f"{name}[i] = {value};")
+            if store in self.staged:
+                statements.append(f"staged[{self.staged.index(store)}] = pair_of<{c_type}>({name}[0], {name}[1]);")
+                continue
+            self.arguments.add(name, f"{c_type}*", store.array)
+            moves = zip(self.space.strides(store), self.space.spans, strict=True)
+            lacking = _mask([not step and span.extent > 1 and span.innermost not in never_lacking for step, span in moves])
+            call = f"template store<{lacking}>(args.{name}, {self._strides(store)}, at, {name})"
+            statements.append(f"{self._patch_type(store)}::{call};")
+        return statements
+
+    def _chosen(self, name: str, access: Fetch | Place) -> tuple[str, str]:
+        """Whether the computed positions are inside the array, and the address that they move it to."""
+        self.arguments.add(f"{name}_sizes", "Index", [access.array.dims[dim] for dim in access.positions])
+        self.arguments.add(f"{name}_steps", "Index", [access.array.strides[dim] for dim in access.positions])
+        positions = list(enumerate(self.names[position] for position in access.positions.values()))
+        is_inside = " && ".join(f"is_within({position}, args.{name}_sizes[{n}])" for n, position in positions)
+        offset = " + ".join(f"Index({position}) * args.{name}_steps[{n}]" for n, position in positions)
+        return is_inside, f"args.{name} + ({is_inside} ? {offset} : 0)"
 
     def _formula(self, value: Value) -> str:
         c_type = C_TYPES[value.data_type]
@@ -115,12 +178,20 @@ class _Writer:
                 return f"Run<{c_type}, 2>{{{{staged[{self.staged.index(value)}]}}}}[i]"
             case Load():
                 name = f"in{len(self.members)}"
-                self.arguments.add(name, f"const {c_type}*", value.array.buffer)
+                self.arguments.add(name, f"const {c_type}*", value.array)
                 self.members.append(f"{self._patch_type(value)} {name};")
                 self.loads.append(f"{name}.load(args.{name}, {self._strides(value)}, at);")
                 return f"{name}[i]"
+            case Fetch():
+                name = f"table_{self.names[value]}"
+                self.arguments.add(name, f"const {c_type}*", value.array)
+                is_inside, address = self._chosen(name, value)
+                element = f"{self._patch_type(value)}::fetch({address}, {self._strides(value)}, at, i)"
+                return f"op::binary_select({element}, {_literal(value.fill, value.data_type)}, {is_inside})"
+            case Total():
+                return f"totals.{self.names[value]}[i]"
             case Scalar(tensor):
-                name = f"scalar_{self._names[value]}"
+                name = f"scalar_{self.names[value]}"
                 content = tensor if tensor.is_runtime_scalar or tensor.value is None else tensor.value
                 self.arguments.add(name, value_type(tensor.data_type), content)
                 return f"args.{name}"
@@ -133,15 +204,15 @@ class _Writer:
 
     def _call(self, value: Apply) -> str:
         op, arithmetic = value.node.op, value.node.arithmetic_type
-        assert isinstance(op, Pointwise)
-        operands = [self._operand(operand, arithmetic) for operand in value.operands]
-        if op.mode is PointwiseMode.BINARY_SELECT:
-            operands[2] = self._operand(value.operands[2], value.operands[2].data_type)
+        assert isinstance(op, Elementwise)
+        operands = [self.operand(operand, arithmetic) for operand in value.operands]
+        if isinstance(op, Pointwise) and op.mode is PointwiseMode.BINARY_SELECT:
+            operands[2] = self.operand(value.operands[2], value.operands[2].data_type)
         parameters = [_literal(parameter, arithmetic) for parameter in op.arguments]
-        return f"op::{op.mode}({', '.join(operands + parameters)})"
+        return f"op::{op.title}({', '.join(operands + parameters)})"
 
-    def _operand(self, value: Value, wanted: DataType) -> str:
-        text = self._names[value]
+    def operand(self, value: Value, wanted: DataType) -> str:
+        text = self.names[value]
         if isinstance(value, Apply | Product) and value.data_type in (DataType.HALF, DataType.BFLOAT16):
             text = f"rounded<{C_TYPES[value.data_type]}>({text})"
         return text if value_type(wanted) == value_type(value.data_type) else f"{value_type(wanted)}({text})"
@@ -169,9 +240,9 @@ class _Writer:
 
 
 def _literal(value: float, data_type: DataType) -> str:
-    c_type = C_TYPES[data_type]
-    if data_type.is_integer:
-        limits = np.iinfo(data_type.numpy)
+    c_type = value_type(data_type)
+    if not data_type.is_floating:
+        limits = np.iinfo(data_type.numpy if data_type.is_integer else np.uint8)
         whole = int(min(max(value, limits.min), limits.max))
         # C has no literal for the lowest value.
         return f"{c_type}({whole + 1} - 1)" if whole == limits.min else f"{c_type}({whole})"
@@ -180,6 +251,10 @@ def _literal(value: float, data_type: DataType) -> str:
 
 def _mask(flags: Sequence[bool]) -> str:
     return "0b" + "".join(str(int(flag)) for flag in reversed(flags))
+
+
+def _block(head: str, lines: Sequence[str]) -> list[str]:
+    return [f"{head} {{", *(f"  {line}" for line in lines), "}"] if lines else []
 
 
 def _lines(lines: Sequence[str], indent: int) -> str:

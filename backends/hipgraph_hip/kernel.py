@@ -1,13 +1,16 @@
 """The kernel: one launch, with its whole source."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
+from typing import TypeAlias
 
-from hipgraph.ops import View
+from hipgraph.ops import Node, View
 from hipgraph_hip.arguments import Arguments
 from hipgraph_hip.fusion.group import Group
+from hipgraph_hip.lowering.primitives import origin_of
 from hipgraph_hip.runtime.interface import Geometry
 from hipgraph_hip.target import Target
 
@@ -27,8 +30,17 @@ class Kernel:
     """Why it is not faster."""
 
 
+Candidates: TypeAlias = Sequence[Callable[[], Kernel]]
+"""The kernels that could run a group, with the one that should be fastest first. Each is written when asked for."""
+
+
+def origins(group: Group) -> list[Node]:
+    """The program's nodes that a group computes, in whole or in part."""
+    return list(dict.fromkeys(map(origin_of, group.nodes)))
+
+
 def kernel_name(group: Group) -> str:
-    titles = [node.op.title for node in group.nodes if not isinstance(node.op, View)]
+    titles = [re.sub(r"\W+", "_", node.op.title) for node in origins(group) if not isinstance(node.op, View)]
     return "_".join(["hipgraph", *(titles[:_MOST_OPS_IN_NAME] or ["copy"])])
 
 
@@ -39,8 +51,12 @@ def write_source(
     arguments: Arguments,
     expression: str,
     family: Sequence[str],
+    prelude: Sequence[str] = (),
 ) -> str:
-    """Puts a kernel together from the files in kernels/. A string among the `settings` names a type."""
+    """Puts a kernel together from the files in kernels/. A string among the `settings` names a type.
+
+    The files of the `prelude` come before the expression, and those of the `family` after it.
+    """
     definitions = [f"#define ENTRY {name}", f"using Index = {arguments.index_type};"]
     for key, value in settings.items():
         if isinstance(value, str):
@@ -50,7 +66,7 @@ def write_source(
     parts = [
         *map(_file, (f"platform/{target.vendor}", "types", "pointwise")),
         _part("settings", "\n".join([*definitions, "", arguments.declaration()])),
-        _file("access"),
+        *map(_file, ("access", *prelude)),
         _part("expression", expression),
         *map(_file, family),
     ]

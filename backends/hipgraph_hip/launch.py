@@ -10,7 +10,7 @@ from hipgraph.data_types import Number
 from hipgraph.tensor import Tensor
 from hipgraph_hip.arguments import TENSOR_MAP_ALIGNMENT, TensorMap
 from hipgraph_hip.kernel import Kernel
-from hipgraph_hip.memory import Buffer
+from hipgraph_hip.memory import Array
 from hipgraph_hip.runtime.interface import Enqueue, Gpu
 from hipgraph_hip.runtime.nvidia import NvidiaGpu
 
@@ -26,20 +26,20 @@ class _Launch:
         self.enqueue = gpu.load(binary, kernel.name, kernel.geometry)
         self._template = bytearray(kernel.arguments.size)
         self._numbers: list[tuple[Callable[..., None], int, int, int]] = []
-        self._maps: list[tuple[Callable[[int, int], None], int, Buffer]] = []
+        self._maps: list[tuple[Callable[[int, int], None], int, Array]] = []
         for field in kernel.arguments.fields:
             element = struct.Struct(field.format)
             for number, content in enumerate(field.contents):
                 offset = field.offset + number * element.size
                 match content:
-                    case Buffer():
-                        self._numbers.append((element.pack_into, offset, content.slot, content.offset))
+                    case Array():
+                        self._numbers.append((element.pack_into, offset, content.buffer.slot, content.displacement))
                     case Tensor():
                         self._numbers.append((element.pack_into, offset, scalar_slots[content], 0))
                     case TensorMap():
                         assert isinstance(gpu, NvidiaGpu)
                         element.pack_into(self._template, offset, gpu.encode_tensor_map(content))
-                        self._maps.append((gpu.point_tensor_map, offset, content.buffer))
+                        self._maps.append((gpu.point_tensor_map, offset, content.array))
                     case _:
                         element.pack_into(self._template, offset, content)
         # Room for `kernelParams`, which is the struct's address, and for aligning the struct after it.
@@ -54,8 +54,8 @@ class _Launch:
         memoryview(block).cast("B")[start : start + len(self._template)] = self._template
         for pack_into, offset, slot, displacement in self._numbers:
             pack_into(block, start + offset, arguments[slot] + displacement if displacement else arguments[slot])
-        for point, offset, buffer in self._maps:
-            point(address + start + offset, int(arguments[buffer.slot]) + buffer.offset)
+        for point, offset, array in self._maps:
+            point(address + start + offset, int(arguments[array.buffer.slot]) + array.displacement)
         return self.enqueue, address, block
 
 

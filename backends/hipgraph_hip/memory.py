@@ -1,5 +1,6 @@
 """Device memory as the compiler sees it, and packing intermediates into one workspace."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -36,6 +37,17 @@ class Array:
     data_type: DataType
     dims: Dims
     strides: Strides
+    offset: int = 0
+    """Of its first element in the buffer, in elements."""
+
+    @property
+    def displacement(self) -> int:
+        """The bytes from the address in the buffer's slot to its first element."""
+        return self.buffer.offset + self.offset * self.data_type.size
+
+    @property
+    def alignment(self) -> int:
+        return math.gcd(self.buffer.alignment, self.offset * self.data_type.size)
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -10,7 +10,7 @@ from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 from hipgraph_hip.arguments import Content, TensorMap
 from hipgraph_hip.kernel import Kernel
-from hipgraph_hip.memory import Buffer
+from hipgraph_hip.memory import Array
 from hipgraph_hip.pipeline import Build
 from hipgraph_hip.runtime.interface import Compiler
 from hipgraph_hip.target import Target
@@ -25,15 +25,15 @@ def compile_build(
 
     def described(content: Content) -> Any:
         match content:
-            case Buffer(is_scratch=True):
-                return {"workspace": content.offset}
-            case Buffer():
-                return {"tensor": keys[slots[content.slot]]}
+            case Array(buffer) if buffer.is_scratch:
+                return {"workspace": content.displacement}
+            case Array(buffer):
+                return {"tensor": keys[slots[buffer.slot]]} | ({"offset": content.displacement} if content.offset else {})
             case Tensor():
                 return {"scalar": keys[content]}
             case TensorMap():
                 shape = {"dims": content.dims, "byte_strides": content.byte_strides, "box": content.box}
-                return {"tensor_map": described(content.buffer), "data_type": str(content.data_type), **shape}
+                return {"tensor_map": described(content.array), "data_type": str(content.array.data_type), **shape}
             case _:
                 return content if math.isfinite(content) else str(content)
 

@@ -1,21 +1,23 @@
 """From a program to its kernels: lower, fuse, plan the workspace, schedule. It needs no GPU."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from hipgraph import layout
 from hipgraph.backend import Placement
+from hipgraph.building.draft import copy_node
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
+from hipgraph_hip.fusion import storage
 from hipgraph_hip.fusion.fuser import FusionRules, fuse
 from hipgraph_hip.fusion.group import Group
-from hipgraph_hip.kernel import Kernel
-from hipgraph_hip.lower import copy_of, lower
+from hipgraph_hip.kernel import Candidates, Kernel
+from hipgraph_hip.lowering.lower import lower
 from hipgraph_hip.memory import VECTOR_BYTES, WORKSPACE_SLOT, Array, Buffer, plan_workspace
 from hipgraph_hip.schedule.scheduler import Scheduler
 
-Chooser: TypeAlias = Callable[[Group, Sequence[Callable[[], Kernel]]], Kernel]
+Chooser: TypeAlias = Callable[[Group, Candidates], Kernel]
 """Picks one of a group's candidate kernels."""
 
 
@@ -31,7 +33,7 @@ def declared_placements(program: Program) -> dict[Tensor, Placement]:
     return {tensor: Placement(tensor.strides, VECTOR_BYTES) for tensor in tensors if not tensor.is_runtime_scalar}
 
 
-def first_candidate(group: Group, candidates: Sequence[Callable[[], Kernel]]) -> Kernel:
+def first_candidate(group: Group, candidates: Candidates) -> Kernel:
     return candidates[0]()
 
 
@@ -52,39 +54,29 @@ def build(
             size = layout.span(dims, strides) * tensor.data_type.size
             arrays[tensor] = Array(Buffer(slot, size, alignment), tensor.data_type, dims, strides)
 
-    nodes, rules = lower(program), FusionRules(fuses, scheduler.needs_packing)
-    groups = fuse(nodes, arrays, rules)
-    if not all(_can_overwrite(groups, arrays[output], arrays[source]) for output, source in in_place):
+    nodes, rules = lower(program, scheduler.policy.target), FusionRules(fuses, scheduler.packing_order)
+    groups = fuse(nodes, arrays, rules, in_place)
+    if not all(_can_overwrite(groups, arrays[output].buffer, arrays[source].buffer) for output, source in in_place):
         # Some kernel still reads an input after its output is written, so all read a copy of it.
-        sources = list(dict.fromkeys(source for _, source in in_place))
-        copies = {source: _scratch_like(source) for source in sources}
-        copying = [copy_of(source) for source in sources]
-        targets = {node.result: copies[source] for node, source in zip(copying, sources, strict=True)}
-        groups = fuse(copying, {source: arrays[source] for source in sources} | targets, rules)
-        groups += fuse(nodes, arrays | copies, rules)
+        copies = {source: storage.scratch(source, storage.order_of(source)) for _, source in in_place}
+        copying = [copy_node(source, replace(source, is_virtual=True)) for source in copies]
+        ends = {source: arrays[source] for source in copies} | {n.result: copies[n.operands[0]] for n in copying}
+        groups = fuse(copying, ends, rules) + fuse(nodes, arrays | copies, rules)
 
     workspace_size = plan_workspace(_scratch_lifetimes(groups))
     return Build(groups, [choose(group, scheduler.candidates(group)) for group in groups], workspace_size)
 
 
-def _can_overwrite(groups: Sequence[Group], output: Array, source: Array) -> bool:
-    position, store = next(
-        (position, store) for position, group in enumerate(groups) for store in group.stores if store.array is output
-    )
-    is_read_later = any(
-        each.array.buffer is source.buffer for group in groups[position + 1 :] for each in group.accesses
-    )
-    return not is_read_later and groups[position].can_overwrite(source.buffer, store)
-
-
-def _scratch_like(tensor: Tensor) -> Array:
-    buffer = Buffer(WORKSPACE_SLOT, tensor.element_count * tensor.data_type.size)
-    return Array(buffer, tensor.data_type, tensor.dims, layout.dense_like(tensor.dims, tensor.strides))
+def _can_overwrite(groups: Sequence[Group], output: Buffer, source: Buffer) -> bool:
+    writer = next(group for group in groups if any(array.buffer is output for array in group.arrays))
+    is_read_later = any(array.buffer is source for group in groups[writer.position + 1 :] for array in group.arrays)
+    stores = [store for store in writer.stores if store.array.buffer is output]
+    return not is_read_later and all(writer.can_overwrite(source, store) for store in stores)
 
 
 def _scratch_lifetimes(groups: Sequence[Group]) -> dict[Buffer, tuple[int, int]]:
     lifetimes: dict[Buffer, tuple[int, int]] = {}
     for position, group in enumerate(groups):
-        for buffer in (access.array.buffer for access in group.accesses if access.array.buffer.is_scratch):
+        for buffer in (array.buffer for array in group.arrays if array.buffer.is_scratch):
             lifetimes[buffer] = (lifetimes.get(buffer, (position,))[0], position)
     return lifetimes

@@ -1,322 +1,277 @@
 """Deciding what each kernel computes.
 
-A matmul starts a group, and a pointwise node or view that uses its result joins that group as part of the
-epilogue. Any other node waits. It is computed wherever it is used, in several kernels if need be, and gets a
-kernel of its own only when it has to be in memory: as an output, or as a matmul's operand.
+A product (matmul, convolution, attention) or a reduction starts a group, and a pointwise node or view that uses
+its result joins that group as part of the epilogue. Any other node waits. It is computed wherever it is used, in
+several kernels if need be, and gets a kernel of its own only when it has to be in memory.
 """
 
-from __future__ import annotations
-
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from hipgraph import layout
-from hipgraph.layout import Strides
-from hipgraph.ops import Matmul, Node, Permute, Pointwise, PointwiseMode, View
+from hipgraph.building.draft import copy_node
+from hipgraph.ops import Concat, Convolution, Matmul, Node, Permute, Sdpa, Slice, View
 from hipgraph.tensor import Tensor
-from hipgraph_hip.fusion.axes import Index, flatten, new_axes, project, recut
-from hipgraph_hip.fusion.epilogue import Refusal, index_in_epilogue, start_product
-from hipgraph_hip.fusion.group import Apply, Coordinate, Group, Load, Scalar, Store, Value
-from hipgraph_hip.lower import copy_of, reads
-from hipgraph_hip.memory import VECTOR_BYTES, WORKSPACE_SLOT, Array, Buffer, round_up
-
-# These bound a kernel's compile time, and the size of its arguments.
-_MOST_NODES = 200
-_MOST_ARRAYS = 48
-_MOST_VALUES = 4 * _MOST_NODES
+from hipgraph_hip.fusion import storage
+from hipgraph_hip.fusion.axes import Index, flatten, new_axes, project
+from hipgraph_hip.fusion.cone import Cone
+from hipgraph_hip.fusion.epilogue import Refusal, index_in_epilogue, product_space
+from hipgraph_hip.fusion.group import Group, Place, Product, Total
+from hipgraph_hip.fusion.ledger import Ledger, Stored, ViewNeedsCopyError
+from hipgraph_hip.lowering.primitives import Put, Reduce, Step, Take, origin_of, reads
+from hipgraph_hip.memory import Array
 
 
 @dataclass(frozen=True)
 class FusionRules:
     fuses: bool
-    needs_packing: Callable[[Node, Array], bool]
-    """Whether to copy this operand of a matmul into an aligned layout first."""
+    packing_order: Callable[[Node, str, Array], Sequence[int] | None]
+    """The order of dims, outermost first, in which to copy a product's operand into aligned rows, if that pays."""
 
 
-def fuse(nodes: Sequence[Node], arrays: Mapping[Tensor, Array], rules: FusionRules) -> list[Group]:
-    """The groups in running order. `arrays` has the caller's inputs and outputs."""
+def fuse(
+    nodes: Sequence[Node], given: Mapping[Tensor, Array], rules: FusionRules, in_place: Collection[tuple[Tensor, Tensor]] = ()
+) -> list[Group]:
+    """The groups in running order. `given` has the caller's inputs and outputs."""
     copied_views: set[Node] = set()
     while True:
         try:
-            return _Fuser(arrays, rules, copied_views).run(nodes)
-        except _ViewNeedsCopyError as error:
+            return _Fuser(Ledger(given), rules, in_place, copied_views).run(nodes)
+        except ViewNeedsCopyError as error:
             copied_views.add(error.view)
 
 
-class _ViewNeedsCopyError(Exception):
-    """A kernel cannot see through this view. That shows only late, and rarely, so fusion starts again."""
-
-    def __init__(self, view: Node) -> None:
-        self.view = view
-
-
-class _Cone(NamedTuple):
-    """What it takes to compute a tensor."""
-
-    nodes: frozenset[Node]
-    arrays: frozenset[Tensor]
-    earliest: int
-    """The first group that can."""
-
-    @property
-    def is_too_large(self) -> bool:
-        return len(self.nodes) > _MOST_NODES or len(self.arrays) > _MOST_ARRAYS
-
-
 class _Fuser:
-    def __init__(self, arrays: Mapping[Tensor, Array], rules: FusionRules, copied_views: set[Node]) -> None:
-        self.arrays, self.rules, self.copied_views = arrays, rules, copied_views
+    def __init__(
+        self, ledger: Ledger, rules: FusionRules, in_place: Collection[tuple[Tensor, Tensor]], copied_views: set[Node]
+    ) -> None:
+        self.ledger, self.rules, self.in_place, self.copied_views = ledger, rules, in_place, copied_views
         self.groups: list[Group] = []
-        self.producers: dict[Tensor, Node] = {}
-        self.cones: dict[Tensor, _Cone] = {}
-        self.in_memory: dict[Tensor, tuple[Array, int]] = {}
-        """Each with the first group that can load it."""
-        self.epilogues: dict[Tensor, Group] = {}
-        """The tensors that depend on a product, so that only its group can compute them."""
-        self.last_seen: dict[Tensor, Group] = {}
+        self.cones: dict[Tensor, Cone] = {}
         self.refusals: dict[Node, str] = {}
 
     def run(self, nodes: Sequence[Node]) -> list[Group]:
-        results = [node.result for node in nodes]
-        for tensor in self.arrays.keys() - set(results):
-            self.in_memory[tensor] = (self.arrays[tensor], 0)
+        given = self.ledger.given
+        results = [result for node in nodes for result in node.outputs.values()]
+        for tensor in given.keys() - set(results):
+            self.ledger.in_memory[tensor] = Stored(given[tensor], 0)
         for node in nodes:
             self._add(node)
         # Largest first, so that smaller outputs find a kernel to share.
-        for output in sorted((t for t in results if t in self.arrays), key=lambda t: -t.element_count):
+        for output in sorted((t for t in results if t in given), key=lambda t: -t.element_count):
             self._materialize(output)
         for group in self.groups:
             group.notes += [self.refusals[node] for node in group.nodes if node in self.refusals]
+            group.notes += [node.note for node in group.nodes if isinstance(node, Step) and node.note]
+        # A product whose other results are all that is used still needs somewhere to write.
+        for group in self.groups:
+            if not group.stores:
+                self._materialize(group.frame[0])
         return self.groups
 
     def _add(self, node: Node) -> None:
-        self.producers[node.result] = node
-        if isinstance(node.op, Matmul):
-            self._add_matmul(node)
-        elif node in self.copied_views:
-            self._add_copied_view(node)
-        else:
-            self._join_or_postpone(node)
-        if not self.rules.fuses or (node.result in self.epilogues and node.result in self.arrays):
+        self.ledger.producers[node.result] = node
+        match node.op:
+            case Matmul() | Convolution() | Sdpa():
+                self._add_product(node)
+            case Reduce() as op:
+                self._add_reduction(node, op)
+            case Concat(axis):
+                self._add_concat(node, axis)
+            case Put() as op:
+                self._add_put(node, op)
+            case Take() | Slice():
+                self._require_in_memory(node.operands[0])
+                self._postpone(node)
+            case _ if node in self.copied_views:
+                self._add_copied_view(node)
+            case _:
+                self._join_or_postpone(node)
+        if not self.rules.fuses or (node.result in self.ledger.epilogues and node.result in self.ledger.given):
             self._materialize(node.result)
 
-    def _add_matmul(self, node: Node) -> None:
-        a, b = (self._matrix_operand(node, operand) for operand in node.operands)
-        group = start_product(node, a, b, position=len(self.groups))
+    # Nodes that start a group
+
+    def _add_product(self, node: Node) -> None:
+        arrays = {port: self._operand(node, port) for port, tensor in node.inputs.items() if not tensor.is_scalar}
+        position = len(self.groups)
+        for port, tensor in node.outputs.items():
+            if tensor is not node.result:
+                arrays[port] = self.ledger.given.get(tensor) or storage.scratch(tensor, range(len(tensor.dims)))
+                self._record_written(tensor, arrays[port], position + 1)
+        index, axes = product_space(node)
+        group = Group(position, (node.result, index), axes, Product(node, arrays, index))
         self.groups.append(group)
-        self._enter_epilogue(group, node.result)
+        assert group.product
+        self.ledger.remember(group, node.result, index, group.add(group.product))
+        self._enter_epilogue(group, node)
 
-    def _matrix_operand(self, node: Node, operand: Tensor) -> Array:
+    def _operand(self, node: Node, port: str) -> Array:
+        operand = node.inputs[port]
         array = self._materialize(operand, padded=True)
-        if not self.rules.needs_packing(node, array):
+        order = self.rules.packing_order(node, port, array)
+        if order is None:
             return array
-        # The copy runs along the same axis as the operand, so that it transposes nothing.
-        rank = len(array.dims)
-        order = [*range(rank - 2), *sorted((rank - 2, rank - 1), key=lambda axis: -abs(array.strides[axis]))]
-        return self._copy(operand, _padded(operand, order), f"the copy engine cannot read an operand of {node.label}")[
-            1
-        ]
+        reason = f"{origin_of(node).label} is faster on an aligned copy of its operand {port}"
+        return self.ledger.in_memory[self._copy(node, operand, storage.scratch(operand, order, padded=True), reason)].array
 
-    def _add_copied_view(self, node: Node) -> None:
-        (source,) = node.operands
-        copy, _ = self._copy(source, layout.row_major(source.dims), f"no strides can express a {node.label}")
-        self._start_cones_at(copy, self.in_memory[copy][1])
-        self.producers[node.result] = view = replace(node, inputs={"x": copy})
-        self._postpone(view)
+    def _add_reduction(self, node: Node, op: Reduce) -> None:
+        (x,) = node.operands
+        group, index = self._same_reduction(x, op) or self._new_reduction(x, op)
+        total = Total(node, op.combine, self.ledger.compute(group, x, index))
+        kept = tuple(() if dim in op.axes else axes for dim, axes in enumerate(index))
+        self.ledger.remember(group, node.result, (group.parts, *kept) if group.parts else kept, group.add(total))
+        self._enter_epilogue(group, node)
 
-    def _copy(self, source: Tensor, strides: Strides, reason: str) -> tuple[Tensor, Array]:
-        node = copy_of(source)
-        self.producers[node.result] = node
-        self._join_or_postpone(node)
-        array = self._write(node.result, lambda order: strides)
-        self.groups[self.in_memory[node.result][1] - 1].notes.append(f"it makes a copy, because {reason}")
-        return node.result, array
+    def _same_reduction(self, x: Tensor, op: Reduce) -> tuple[Group, Index] | None:
+        """A group that reduces the same rows, and has `x` or can compute it."""
+        home, cone = self.ledger.epilogues.get(x), self._cone_of(x)
+        candidates = [(home, home.index_of(x))] if home and Cone.starting_at(x).fits_in(home) else []
+        candidates += [(g, g.frame[1]) for g in self._neighbours(cone) if g.frame[0].dims == x.dims and cone.fits_in(g)]
+        for group, index in candidates if self.rules.fuses and op.parts == 1 else ():
+            is_same_space = set(flatten(index)) == set(flatten([group.axes]))
+            if is_same_space and set(flatten(index[dim] for dim in op.axes)) == set(flatten([group.reduced])):
+                return group, index
+        return None
+
+    def _new_reduction(self, x: Tensor, op: Reduce) -> tuple[Group, Index]:
+        group, index = self._new_group(x)
+        group.reduced, group.parts = flatten(index[dim] for dim in op.axes), new_axes(op.parts)
+        group.axes = group.parts + group.axes
+        return group, index
+
+    def _add_concat(self, node: Node, axis: int) -> None:
+        """Each piece is written straight into its place, by whichever kernel computes it."""
+        whole = self.ledger.given.get(node.result) or storage.scratch(node.result, storage.order_of(node.result))
+        offset, ready = whole.offset, 0
+        for piece in node.operands:
+            copy = self._copy(node, piece, replace(whole, dims=piece.dims, offset=offset))
+            ready = max(ready, self.ledger.in_memory[copy].ready)
+            offset += piece.dims[axis] * whole.strides[axis]
+        self._record_written(node.result, whole, ready)
+
+    def _add_put(self, node: Node, op: Put) -> None:
+        x, positions, updates = node.operands
+        array = self.ledger.given.get(node.result) or storage.scratch(node.result, storage.order_of(node.result))
+        if (node.result, x) not in self.in_place:
+            self._copy(node, x, array)
+        group, index = self._new_group(updates)
+        position = self.ledger.compute(group, positions, project(index, positions.dims))
+        counted = tuple(() if dim == op.axis else axes for dim, axes in enumerate(index))
+        value = self.ledger.compute(group, updates, index)
+        group.stores.append(Place(array, counted, value, {op.axis: position}, op.keeps_largest))
+        group.nodes[node] = None
+        self._record_written(node.result, array, group.position + 1)
+
+    # Nodes that join a group, or wait
 
     def _join_or_postpone(self, node: Node) -> None:
         if not (self.rules.fuses and self._join_epilogue(node)):
             self._postpone(node)
 
-    def _cone_of(self, tensor: Tensor) -> _Cone:
-        return self.cones.get(tensor) or _Cone(frozenset(), frozenset(() if tensor.is_scalar else {tensor}), 0)
+    def _join_epilogue(self, node: Node) -> bool:
+        epilogues = self.ledger.epilogues
+        hosts = [epilogues[operand] for operand in reads(node) if operand in epilogues]
+        if not hosts:
+            return False
+        group = max(hosts, key=lambda host: host.position)
+        members = [operand for operand in reads(node) if epilogues.get(operand) is group]
+        others = Cone.of(node, (self._cone_of(operand) for operand in reads(node) if operand not in members))
+        if others.fits_in(group):
+            index = index_in_epilogue(group, node, members)
+        else:
+            is_late = others.earliest > group.position
+            index = Refusal("another of its inputs is not ready by then" if is_late else "it would be too large")
+        if isinstance(index, Refusal):
+            self.refusals[node] = f"{origin_of(node).label} is not part of the kernel before it, because {index.reason}"
+            return False
+        self.ledger.compute(group, node.result, index)
+        self._enter_epilogue(group, node)
+        return True
 
-    def _cone(self, node: Node, operands: Sequence[Tensor]) -> _Cone:
-        cones = [self._cone_of(operand) for operand in operands]
-        return _Cone(
-            frozenset({node}).union(*(cone.nodes for cone in cones)),
-            frozenset[Tensor]().union(*(cone.arrays for cone in cones)),
-            max((cone.earliest for cone in cones), default=0),
-        )
+    def _enter_epilogue(self, group: Group, node: Node) -> None:
+        group.nodes[node] = None
+        self.ledger.epilogues[node.result] = group
+        self.cones[node.result] = Cone.starting_at(node.result, group.position + 1)
 
     def _postpone(self, node: Node) -> None:
-        if self._cone(node, reads(node)).is_too_large:
+        if Cone.of(node, map(self._cone_of, reads(node))).is_too_large:
             self.refusals[node] = "it starts from memory, because one kernel for all would be too large"
             for operand in reads(node):
                 if not operand.is_scalar:
                     self._materialize(operand)
-        self.cones[node.result] = self._cone(node, reads(node))
-        source = node.operands[0]
-        if node.result not in self.arrays and source in self.in_memory and (view := self._view_of(node)):
-            self.in_memory[node.result] = (view, self.in_memory[source][1])
-            self.cones[node.result] = self._cone_of(source)._replace(arrays=frozenset({node.result}))
+        cone = Cone.of(node, map(self._cone_of, reads(node)))
+        if self.ledger.alias(node):
+            cone = Cone.starting_at(node.result, self.ledger.in_memory[node.result].ready)
+        self.cones[node.result] = cone
 
-    def _join_epilogue(self, node: Node) -> bool:
-        hosts = [self.epilogues[operand] for operand in reads(node) if operand in self.epilogues]
-        if not hosts:
-            return False
-        group = max(hosts, key=lambda host: host.position)
-        members = [operand for operand in reads(node) if self.epilogues.get(operand) is group]
-        others = self._cone(node, [operand for operand in reads(node) if operand not in members])
-        if others.earliest > group.position:
-            index: Index | Refusal = Refusal("another of its inputs is not ready by then")
-        elif not _has_room(group, others):
-            index = Refusal("the kernel would be too large")
-        else:
-            index = index_in_epilogue(group, node, members)
-        if isinstance(index, Refusal):
-            self.refusals[node] = f"{node.label} is not fused into the matmul before it, because {index.reason}"
-            return False
-        self._compute(group, node.result, index)
-        self._enter_epilogue(group, node.result)
-        return True
-
-    def _enter_epilogue(self, group: Group, tensor: Tensor) -> None:
-        self.epilogues[tensor] = self.last_seen[tensor] = group
-        self._start_cones_at(tensor, group.position + 1)
-
-    def _compute(self, group: Group, tensor: Tensor, index: Index) -> Value:
-        """The value of `tensor` at `index`, adding to the group whatever that takes."""
-        if value := group.find(tensor, index):
-            return value
-        if tensor.is_scalar:
-            value = Scalar(tensor)
-        elif array := self._loadable(tensor, group.position):
-            value = Load(array, index)
-        else:
-            node = self.producers[tensor]
-            value = (
-                self._through_view(group, node, index) if isinstance(node.op, View) else self._apply(group, node, index)
-            )
-            group.nodes[node] = None
-        if value not in group.values:
-            group.values.append(value)
-        group.remember(tensor, index, value)
-        self.last_seen[tensor] = group
-        return value
-
-    def _apply(self, group: Group, node: Node, index: Index) -> Value:
-        assert isinstance(node.op, Pointwise)
-        operands: list[Value] = []
-        if node.op.mode is PointwiseMode.GEN_INDEX:
-            operands.append(Coordinate(index[node.op.axis or 0]))
-            group.values += operands
-        for operand in reads(node):
-            operands.append(self._compute(group, operand, project(index, operand.dims)))
-        return Apply(node, tuple(operands))
-
-    def _through_view(self, group: Group, node: Node, index: Index) -> Value:
+    def _add_copied_view(self, node: Node) -> None:
         (source,) = node.operands
-        if isinstance(node.op, Permute):
-            source_index: Index | None = tuple(axes for _, axes in sorted(zip(node.op.axes, index, strict=True)))
-        else:
-            source_index = recut(index, source.dims)
-        # Views that cross again and again can ask for one tensor at ever more indices.
-        if source_index is None or (len(group.values) > _MOST_VALUES and node not in self.copied_views):
-            raise _ViewNeedsCopyError(node)
-        return self._compute(group, source, source_index)
+        array = storage.scratch(source, range(len(source.dims)))
+        copy = self._copy(node, source, array, f"no strides can express its {origin_of(node).label}")
+        self._require_in_memory(copy)
+        self.ledger.producers[node.result] = view = replace(node, inputs={"x": copy})
+        self._postpone(view)
 
-    def _loadable(self, tensor: Tensor, position: int) -> Array | None:
-        """Where the group at `position` can load `tensor` from, if that takes no new kernel."""
-        if tensor in self.in_memory:
-            array, ready = self.in_memory[tensor]
-            return array if ready <= position else None
-        node = self.producers.get(tensor)
-        is_earlier_result = tensor in self.epilogues and self.epilogues[tensor].position < position
-        if node and isinstance(node.op, View):
-            (source,) = node.operands
-            # An epilogue stores a reshape as it is, in whatever layout suits it, unless its source is there anyway.
-            stores_itself = is_earlier_result and source not in self.in_memory and not isinstance(node.op, Permute)
-            if not stores_itself and (base := self._loadable(source, position)) and (view := _viewed(node, base)):
-                return view
-        return self._write(tensor, lambda order: layout.dense(tensor.dims, order)) if is_earlier_result else None
+    def _cone_of(self, tensor: Tensor) -> Cone:
+        return self.cones.get(tensor) or Cone.starting_at(tensor)
 
-    def _view_of(self, node: Node) -> Array | None:
-        return _viewed(node, self.in_memory[node.operands[0]][0]) if isinstance(node.op, View) else None
+    # Putting tensors in memory
+
+    def _require_in_memory(self, tensor: Tensor) -> None:
+        """For a user that can only load it."""
+        self._materialize(tensor)
+        self._record_written(tensor, *self.ledger.in_memory[tensor])
+
+    def _record_written(self, tensor: Tensor, array: Array, ready: int) -> None:
+        self.ledger.in_memory[tensor] = Stored(array, ready)
+        self.cones[tensor] = Cone.starting_at(tensor, ready)
+
+    def _copy(self, purpose: Node, source: Tensor, array: Array, reason: str = "") -> Tensor:
+        plain = copy_node(source, replace(source, is_virtual=True, is_runtime_scalar=False, value=None))
+        note = reason and f"it makes a copy, because {reason}"
+        node = Step(plain.op, plain.inputs, plain.outputs, plain.compute_data_type, origin=origin_of(purpose), note=note)
+        self.ledger.producers[node.result] = node
+        self._join_or_postpone(node)
+        group, index = self._host(node.result)
+        self.ledger.store(group, node.result, index, array)
+        return node.result
 
     def _materialize(self, tensor: Tensor, *, padded: bool = False) -> Array:
-        """Puts `tensor` in memory. A `padded` one has aligned rows."""
-        if tensor in self.in_memory:
-            return self.in_memory[tensor][0]
-        node = self.producers[tensor]
-        if tensor not in self.arrays and isinstance(node.op, View) and not node.operands[0].is_scalar:
-            (source,) = node.operands
-            if isinstance(node.op, Permute):
-                self._materialize(source, padded=padded)
-            if source in self.in_memory and (view := self._view_of(node)):
-                self.in_memory[tensor] = (view, self.in_memory[source][1])
-                self._start_cones_at(tensor, self._cone_of(source).earliest)
-                return view
-        return self._write(tensor, lambda order: _padded(tensor, order) if padded else layout.dense(tensor.dims, order))
-
-    def _write(self, tensor: Tensor, strides_in: Callable[[Sequence[int]], Strides]) -> Array:
-        """Has a group store `tensor`. `strides_in` lays out an intermediate, given the group's order of its dims."""
-        group, index = self._host(tensor)
-        value = self._compute(group, tensor, index)
-        array = self.arrays.get(tensor) or _scratch(tensor, strides_in(_order_in(group, index)))
-        group.stores.append(Store(array, index, value))
-        self.in_memory[tensor] = (array, group.position + 1)
-        if tensor not in self.epilogues:
-            # The group that stores it can still compute it, so that a pointwise subgraph stays one kernel.
-            self._start_cones_at(tensor, group.position)
-        return array
-
-    def _start_cones_at(self, tensor: Tensor, earliest: int) -> None:
-        self.cones[tensor] = _Cone(frozenset(), frozenset({tensor}), earliest)
+        ledger = self.ledger
+        node = ledger.producers.get(tensor)
+        if tensor not in ledger.in_memory and node and isinstance(node.op, View):
+            if isinstance(node.op, Permute) and tensor not in ledger.given:
+                self._materialize(node.operands[0], padded=padded)
+            if ledger.alias(node):
+                self._record_written(tensor, *ledger.in_memory[tensor])
+        if tensor not in ledger.in_memory:
+            group, index = self._host(tensor)
+            ledger.store(group, tensor, index, padded=padded)
+            if tensor not in ledger.epilogues:
+                # The group that stores it can still compute it, so that a pointwise subgraph stays one kernel.
+                self.cones[tensor] = Cone.starting_at(tensor, group.position)
+        return ledger.in_memory[tensor].array
 
     def _host(self, tensor: Tensor) -> tuple[Group, Index]:
         """The group that will store `tensor`: one that has it, one that reads the same arrays, or a new one."""
-        group = self.epilogues.get(tensor) or self.last_seen.get(tensor)
-        if group and (self.rules.fuses or tensor in self.epilogues):
-            return group, group.known[tensor][0][0]
-        cone = self.cones[tensor]
-        neighbours = {self.last_seen[array] for array in cone.arrays if array in self.last_seen and self.rules.fuses}
-        for group in sorted(neighbours, key=lambda neighbour: neighbour.position):
+        group = self.ledger.epilogues.get(tensor) or (self.rules.fuses and self.ledger.last_seen.get(tensor))
+        if group:
+            return group, group.index_of(tensor)
+        cone = self._cone_of(tensor)
+        for group in self._neighbours(cone):
             frame, index = group.frame
-            fits = layout.broadcast([frame.dims, tensor.dims]) == frame.dims
-            if fits and not group.product and group.position >= cone.earliest and _has_room(group, cone):
+            is_covered = layout.broadcast([frame.dims, tensor.dims]) == frame.dims
+            if is_covered and not (group.product or group.reduced) and cone.fits_in(group):
                 return group, project(index, tensor.dims)
-        index = tuple(new_axes(dim) for dim in tensor.dims)
-        order = sorted(range(len(index)), key=lambda dim: -layout.dense_like(tensor.dims, tensor.strides)[dim])
-        self.groups.append(Group(len(self.groups), (tensor, index), flatten(index[dim] for dim in order)))
+        return self._new_group(tensor)
+
+    def _neighbours(self, cone: Cone) -> list[Group]:
+        last_seen = self.ledger.last_seen
+        groups = {last_seen[array] for array in cone.arrays if array in last_seen and self.rules.fuses}
+        return sorted(groups, key=lambda group: group.position)
+
+    def _new_group(self, frame: Tensor) -> tuple[Group, Index]:
+        index = tuple(new_axes(dim) for dim in frame.dims)
+        self.groups.append(Group(len(self.groups), (frame, index), flatten(index[d] for d in storage.order_of(frame))))
         return self.groups[-1], index
-
-
-def _has_room(group: Group, cone: _Cone) -> bool:
-    nodes, arrays = group.nodes.keys() | cone.nodes, len(group.loads) + len(cone.arrays - group.known.keys())
-    return len(nodes) <= _MOST_NODES and arrays <= _MOST_ARRAYS
-
-
-def _viewed(node: Node, source: Array) -> Array | None:
-    assert isinstance(node.op, View)
-    strides = node.op.result_strides(source.dims, source.strides)
-    return None if strides is None else replace(source, dims=node.result.dims, strides=strides)
-
-
-def _order_in(group: Group, index: Index) -> list[int]:
-    """The dims of a tensor, from the one that changes most slowly in the group's space."""
-    space = flatten([group.axes])
-    return sorted(range(len(index)), key=lambda dim: max(map(space.index, flatten([index[dim]])), default=-1))
-
-
-def _padded(tensor: Tensor, order: Sequence[int]) -> Strides:
-    dims = list(tensor.dims)
-    run = VECTOR_BYTES // tensor.data_type.size
-    if dims[order[-1]] > run and math.prod(dims) > dims[order[-1]]:
-        dims[order[-1]] = round_up(dims[order[-1]], run)
-    return layout.dense(tuple(dims), order)
-
-
-def _scratch(tensor: Tensor, strides: Strides) -> Array:
-    size = layout.span(tensor.dims, strides) * tensor.data_type.size
-    return Array(Buffer(WORKSPACE_SLOT, size), tensor.data_type, tensor.dims, strides)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -9,6 +10,7 @@ from hipgraph.data_types import DataType
 from hipgraph.ops import Node
 from hipgraph.tensor import Tensor
 from hipgraph_hip.fusion.axes import Axes, AxisStrides, Index, axis_strides, leaves, same_index
+from hipgraph_hip.lowering.primitives import Combine
 from hipgraph_hip.memory import Array, Buffer
 
 
@@ -39,6 +41,23 @@ class Store(Access):
 
 
 @dataclass(frozen=True, eq=False)
+class Fetch(Access):
+    """A load whose `positions` along some dims are computed. Its index has no axes for those."""
+
+    positions: Mapping[int, Value]
+    fill: float
+    """What it gives for a position outside the array."""
+
+
+@dataclass(frozen=True, eq=False)
+class Place(Store):
+    """A store at computed `positions`, like a `Fetch`. It skips those outside the array."""
+
+    positions: Mapping[int, Value]
+    keeps_largest: bool
+
+
+@dataclass(frozen=True, eq=False)
 class Scalar:
     """A constant or a runtime scalar. Both are kernel arguments, so a new value never compiles."""
 
@@ -63,7 +82,7 @@ class Coordinate:
 
 @dataclass(frozen=True, eq=False)
 class Apply:
-    """A pointwise node."""
+    """An element-by-element node."""
 
     node: Node
     operands: tuple[Value, ...]
@@ -73,24 +92,34 @@ class Apply:
         return self.node.result.data_type
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Product:
-    """A matmul's result. Its operands' indices also use the `depth` axes, which are not part of the space."""
+    """The main result of a matmul, a convolution or attention."""
 
     node: Node
-    a: Access
-    b: Access
-    batch: Axes
-    rows: Axes
-    columns: Axes
-    depth: Axes
+    arrays: Mapping[str, Array]
+    """By port: its operands, other than scalars, and any other results, which the kernel writes itself."""
+    index: Index
 
     @property
     def data_type(self) -> DataType:
         return self.node.result.data_type
 
 
-Value: TypeAlias = Load | Scalar | Coordinate | Apply | Product
+@dataclass(frozen=True, eq=False)
+class Total:
+    """Its operand, combined along the group's reduced axes."""
+
+    node: Node
+    combine: Combine
+    operand: Value
+
+    @property
+    def data_type(self) -> DataType:
+        return self.node.result.data_type
+
+
+Value: TypeAlias = Load | Fetch | Scalar | Coordinate | Apply | Product | Total
 
 
 @dataclass(eq=False)
@@ -102,6 +131,10 @@ class Group:
     axes: Axes
     """The space, in the order that its workspace arrays should have in memory."""
     product: Product | None = None
+    reduced: Axes = ()
+    """The axes that its totals run along."""
+    parts: Axes = ()
+    """An axis that counts the shares of those, if several blocks split each total."""
     values: list[Value] = field(default_factory=list)
     """Each after its operands."""
     stores: list[Store] = field(default_factory=list)
@@ -113,25 +146,35 @@ class Group:
     def find(self, tensor: Tensor, index: Index) -> Value | None:
         return next((value for other, value in self.known.get(tensor, ()) if same_index(other, index)), None)
 
-    def remember(self, tensor: Tensor, index: Index, value: Value) -> None:
-        self.known.setdefault(tensor, []).append((index, value))
+    def index_of(self, tensor: Tensor) -> Index:
+        return self.known[tensor][0][0]
+
+    def add(self, value: Value) -> Value:
+        self.values.append(value)
+        return value
 
     @property
-    def loads(self) -> list[Load]:
-        return [value for value in self.values if isinstance(value, Load)]
+    def main_axes(self) -> Axes:
+        """The unsplit axes of its space, apart from `parts`."""
+        return tuple(axis for axis in leaves(self.axes) if axis not in self.parts)
 
     @property
-    def operands(self) -> list[Access]:
-        return [self.product.a, self.product.b] if self.product else []
+    def loads(self) -> list[Access]:
+        return [value for value in self.values if isinstance(value, Load | Fetch)]
 
     @property
     def accesses(self) -> list[Access]:
-        return [*self.operands, *self.loads, *self.stores]
+        """Those of its expression."""
+        return [*self.loads, *self.stores]
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [*(self.product.arrays.values() if self.product else ()), *(each.array for each in self.accesses)]
 
     @property
     def strided(self) -> list[Access | Coordinate]:
         """All in its expression that has strides along the space."""
-        return [*(value for value in self.values if isinstance(value, Load | Coordinate)), *self.stores]
+        return [*self.accesses, *(value for value in self.values if isinstance(value, Coordinate))]
 
     @property
     def main_store(self) -> Store:
@@ -140,8 +183,11 @@ class Group:
 
     def can_overwrite(self, source: Buffer, store: Store) -> bool:
         """Whether each element of `source` is read only by the thread that writes it through `store`."""
-        if any(operand.array.buffer is source for operand in self.operands):
+        if self.product and any(array.buffer is source for array in self.product.arrays.values()):
             return False
-        readers = [load for load in self.loads if load.array.buffer is source]
         covers_space = len(store.strides) == len(leaves(self.axes))
-        return all(covers_space and load.strides == store.strides for load in readers)
+        return all(
+            covers_space and isinstance(load, Load) and (load.strides, load.array.offset) == (store.strides, store.array.offset)
+            for load in self.loads
+            if load.array.buffer is source
+        )

@@ -59,6 +59,13 @@ struct Patch {
     return IS_TRANSPOSED ? runs[i % COLUMNS][i / COLUMNS] : runs[i / LENGTH][i % LENGTH];
   }
 
+  // Element i, read now. The compiler loads each run once, however many of its elements are asked for.
+  static DEVICE Value<T> fetch(const T* array, const Index* strides, const Point& at, int i) {
+    Patch patch;
+    patch.load(array, strides, at);
+    return patch[i];
+  }
+
   // An array that is smaller than the space is written from the start of each axis that it lacks.
   template <u32 LACKING>
   static DEVICE void store(T* array, const Index* strides, const Point& at, const Value<T>* values) {
@@ -70,3 +77,11 @@ struct Patch {
     }
   }
 };
+
+template <class Position>
+DEVICE bool is_within(Position position, Index size) { return position >= 0 && position < size; }
+
+template <class T>
+DEVICE void store_one(T* address, Value<T> value) {
+  Run<T, 1>::of_values([&](int) { return value; }).store(address);
+}

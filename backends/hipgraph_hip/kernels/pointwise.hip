@@ -51,6 +51,8 @@ BINARY(logical_or) { return a != T(0) || b != T(0); }
 UNARY(logical_not) { return x == T(0); }
 template <class T, class Mask> DEVICE T binary_select(T a, T b, Mask mask) { return mask != Mask(0) ? a : b; }
 
+BINARY(pow) { return math::pow(a, b); }
+UNARY(cos) { return math::cos(x); }
 UNARY(erf) { return math::erf(x); }
 UNARY(exp) { return math::exp(x); }
 UNARY(log) { return math::log(x); }

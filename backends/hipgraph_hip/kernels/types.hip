@@ -5,7 +5,7 @@
 namespace math {
 LIBRARY_FUNCTION(ceil) LIBRARY_FUNCTION(erf) LIBRARY_FUNCTION(exp) LIBRARY_FUNCTION(expm1) LIBRARY_FUNCTION(fabs)
 LIBRARY_FUNCTION(floor) LIBRARY_FUNCTION(log) LIBRARY_FUNCTION(log1p) LIBRARY_FUNCTION(rint) LIBRARY_FUNCTION(rsqrt)
-LIBRARY_FUNCTION(sin) LIBRARY_FUNCTION(sqrt) LIBRARY_FUNCTION(tan) LIBRARY_FUNCTION(tanh)
+LIBRARY_FUNCTION(sin) LIBRARY_FUNCTION(sqrt) LIBRARY_FUNCTION(tan) LIBRARY_FUNCTION(tanh) LIBRARY_FUNCTION(cos)
 }  // namespace math
 
 using i8 = signed char;
@@ -160,3 +160,11 @@ struct Run {
     }
   }
 };
+
+// The value that the lane whose number differs by `mask` holds.
+template <class T>
+DEVICE T exchanged(T value, int mask) {
+  const Bits<T> bits = encode<T>(value);
+  if constexpr (sizeof(T) == 8) return decode<T>(shuffle_xor(bits, mask) | u64(shuffle_xor(bits >> 32, mask)) << 32);
+  else return decode<T>(shuffle_xor(bits, mask));
+}

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from hipgraph.data_types import DataType, widest_floating
 from hipgraph.ops import Node
 from hipgraph_hip.arguments import Arguments
-from hipgraph_hip.fusion.axes import Axes, AxisStrides, leaves
+from hipgraph_hip.fusion.axes import Axes, AxisStrides, leaves, new_axes
 from hipgraph_hip.fusion.group import Access, Group
-from hipgraph_hip.memory import ceil_div
+from hipgraph_hip.memory import Array, ceil_div
 from hipgraph_hip.schedule.space import Space, add_radices, coalesce, index_type
 
 # int8 products are below 2^14, so this many cannot overflow an int32.
@@ -50,8 +50,17 @@ class Gemm:
     def of(cls, group: Group) -> Gemm:
         product = group.product
         assert product
-        a, b = product.a, product.b
-        batch, rows, columns, depth = map(leaves, (product.batch, product.rows, product.columns, product.depth))
+        *batch_index, m_axes, n_axes = product.index
+        k = product.arrays["a"].dims[-1]
+        rows, columns, depth = leaves(m_axes), leaves(n_axes), new_axes(k)
+        batch = tuple(axis for axis in leaves(group.axes) if axis not in rows + columns)
+
+        def operand(array: Array, *matrix: Axes) -> Access:
+            # The smaller operand follows a batch dim's first axis, which counts its entries, or none at all.
+            sizes = zip(array.dims, product.node.result.dims, batch_index, strict=False)
+            return Access(array, (*(axes if own == dim else axes[: own > 1] for own, dim, axes in sizes), *matrix))
+
+        a, b = operand(product.arrays["a"], rows, depth), operand(product.arrays["b"], depth, columns)
         batch, rows = _fold_batch(batch, rows, a.strides, b.strides)
         batch, columns = _fold_batch(batch, columns, b.strides, a.strides)
         stored = group.main_store.strides
@@ -70,7 +79,6 @@ class Gemm:
             return Matrix(access, own.extent, own.stride(strides), along_k.stride(strides), batch_strides)
 
         space = Space((*batch_spans, *row_spans, *column_spans))
-        k = product.a.array.dims[-1]
         return cls(group, product.node, matrix(a, rows), matrix(b, columns), k, space, len(batch_spans), len(row_spans))
 
     @property

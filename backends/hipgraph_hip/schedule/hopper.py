@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from hipgraph.data_types import DataType
 from hipgraph_hip.arguments import TensorMap
-from hipgraph_hip.expression import C_TYPES, write_expression
-from hipgraph_hip.fusion.group import Access, Load
-from hipgraph_hip.kernel import Kernel, kernel_name, write_source
+from hipgraph_hip.expression import C_TYPES, write_staged_expression
+from hipgraph_hip.fusion.group import Access, Fetch, Load
+from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
 from hipgraph_hip.runtime.interface import Geometry
 from hipgraph_hip.schedule.gemm import Gemm, Matrix
@@ -41,22 +41,23 @@ class Tile(NamedTuple):
     cluster: int
     speed: float
     """Of its inner loop, beside the others."""
-    output_buffers: int = 1
-    prefetches: bool = True
-    unrolls: bool = True
-    band: int = _BAND_ROWS
 
 
 _TILES = [
     Tile(128, 256, False, 2, 1.0),
-    Tile(128, 256, False, 1, 0.93),
-    Tile(128, 192, False, 2, 0.93),
-    Tile(128, 128, True, 2, 0.9),
+    Tile(128, 256, False, 1, 0.97),
+    Tile(128, 192, False, 2, 0.97),
+    Tile(128, 128, True, 2, 0.93),
     Tile(128, 128, True, 1, 0.8),
     Tile(128, 128, False, 1, 0.8),
     Tile(64, 128, True, 1, 0.55),
     Tile(64, 64, True, 1, 0.4),
 ]
+
+# The cost model, in cycles of one multiprocessor, as fitted to an H100.
+_MULTIPLIES_PER_CYCLE = 2048
+_CYCLES_PER_VALUE = 0.04
+_CYCLES_PER_UNSTAGED_ELEMENT = 0.15
 
 
 class _Mapped(NamedTuple):
@@ -80,9 +81,9 @@ def _mapped(
     dims, strides = (inner[0], outer[0], plane_count), (line_stride * size, plane_stride * size)
     is_regular = inner[1] == 1 and line_stride > 0 and min(planes) >= 0
     is_in_range = max(dims) <= _MOST_COORDINATE and max(strides) <= _MOST_BYTE_STRIDE
-    if not (is_regular and is_in_range and is_aligned(access, [line_stride, plane_stride], VECTOR_BYTES)):
+    if not (is_regular and is_in_range and is_aligned(access.array, [line_stride, plane_stride], VECTOR_BYTES)):
         return None
-    return _Mapped(TensorMap(access.array.buffer, access.data_type, dims, strides, box), planes)
+    return _Mapped(TensorMap(access.array, dims, strides, box), planes)
 
 
 def _mapped_operand(gemm: Gemm, matrix: Matrix) -> _Mapped | None:
@@ -101,7 +102,7 @@ def _staged(gemm: Gemm) -> dict[Access, _Mapped]:
         batch, rows = moves[: gemm.batch_rank], _as_one(moves[gemm.batch_rank :][: gemm.row_rank])
         columns = _as_one(moves[gemm.batch_rank + gemm.row_rank :])
         is_written_once = isinstance(access, Load) or all(stride or extent == 1 for extent, stride in batch)
-        if access.data_type.size == 2 and rows and columns and is_written_once:
+        if access.data_type.size == 2 and not isinstance(access, Fetch) and rows and columns and is_written_once:
             mapped = _mapped(access, columns, rows, gemm, _PATCH)
             # A store writes whole 16-byte pieces, even the last of a row.
             is_exact = isinstance(access, Load) or gemm.n * 2 % VECTOR_BYTES == 0
@@ -128,18 +129,19 @@ def why_not_hopper(gemm: Gemm) -> str | None:
     return None
 
 
-def hopper_candidates(gemm: Gemm, target: Target) -> list[Callable[[], Kernel]]:
+def hopper_candidates(gemm: Gemm, target: Target) -> Candidates:
     staged = _staged(gemm)
-    tiles = sorted(_TILES, key=lambda tile: _cost(gemm, tile, target))
+    tiles = sorted(_TILES, key=lambda tile: _cost(gemm, tile, target, staged))
     return [partial(_kernel, gemm, target, tile, staged) for tile in tiles]
 
 
-def _cost(gemm: Gemm, tile: Tile, target: Target) -> float:
+def _cost(gemm: Gemm, tile: Tile, target: Target, staged: dict[Access, _Mapped]) -> float:
     """Roughly the cycles that the busiest multiprocessor takes."""
     rounds = ceil_div(gemm.tile_count(tile.m * tile.cluster, tile.n), target.processors // tile.cluster)
     elements = tile.m * tile.n
-    math_time = elements * ceil_div(gemm.k, _PANEL) * _PANEL / 2048 / tile.speed
-    epilogue_time = elements * (0.03 + 0.02 * len(gemm.group.values))
+    math_time = elements * ceil_div(gemm.k, _PANEL) * _PANEL / _MULTIPLIES_PER_CYCLE / tile.speed
+    unstaged = sum(store not in staged for store in gemm.group.stores)
+    epilogue_time = elements * (_CYCLES_PER_VALUE * len(gemm.group.values) + _CYCLES_PER_UNSTAGED_ELEMENT * unstaged)
     if tile.takes_turns:
         return math_time + (rounds - 1) * max(math_time, epilogue_time) + 2 * epilogue_time
     return rounds * (math_time + epilogue_time)
@@ -148,7 +150,7 @@ def _cost(gemm: Gemm, tile: Tile, target: Target) -> float:
 def _kernel(gemm: Gemm, target: Target, tile: Tile, staged: dict[Access, _Mapped]) -> Kernel:
     inputs = sum(isinstance(access, Load) for access in staged)
     outputs = len(staged) - inputs
-    fixed_bytes = (inputs + outputs * tile.output_buffers) * _STAGED_BYTES + _BARRIER_BYTES
+    fixed_bytes = len(staged) * _STAGED_BYTES + _BARRIER_BYTES
     stage_bytes = (tile.m + tile.n) * _PANEL * gemm.element_type.size
     stages = min(_MOST_STAGES, (target.shared_memory - fixed_bytes) // stage_bytes)
     width = longest_run(gemm.space.extents[-1], 2)
@@ -161,15 +163,13 @@ def _kernel(gemm: Gemm, target: Target, tile: Tile, staged: dict[Access, _Mapped
         "TAKES_TURNS": tile.takes_turns,
         "CLUSTER": tile.cluster,
         "STAGES": stages,
-        "BAND_TILES": tile.band // (tile.m * tile.cluster),
+        "BAND_TILES": _BAND_ROWS // (tile.m * tile.cluster),
         "A_K_MAJOR": gemm.a.is_k_major,
         "B_K_MAJOR": gemm.b.is_k_major,
         "WIDTH": width,
         "STAGED_INPUTS": inputs,
         "STAGED_OUTPUTS": outputs,
-        "OUTPUT_BUFFERS": tile.output_buffers,
-        "PREFETCHES": tile.prefetches,
-        "UNROLLS_EPILOGUE": tile.unrolls and len(gemm.group.values) <= _MOST_UNROLLED_VALUES,
+        "UNROLLS_EPILOGUE": len(gemm.group.values) <= _MOST_UNROLLED_VALUES,
     }
     a, b = _mapped_operand(gemm, gemm.a), _mapped_operand(gemm, gemm.b)
     assert a
@@ -185,7 +185,7 @@ def _kernel(gemm: Gemm, target: Target, tile: Tile, staged: dict[Access, _Mapped
     gemm.add_tiling(arguments, tile.m * tile.cluster, tile.n)
 
     name = kernel_name(gemm.group)
-    expression = write_expression(gemm.group, gemm.space, (1, width), arguments, list(staged))
+    expression = write_staged_expression(gemm.group, gemm.space, width, arguments, list(staged))
     family = [
         "platform/hopper",
         "matmul/tile_order",

@@ -7,11 +7,11 @@ from functools import partial
 from hipgraph_hip.arguments import Arguments
 from hipgraph_hip.expression import write_expression
 from hipgraph_hip.fusion.axes import leaves
-from hipgraph_hip.fusion.group import Access, Group
-from hipgraph_hip.kernel import Kernel, kernel_name, write_source
+from hipgraph_hip.fusion.group import Access, Group, Place
+from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
 from hipgraph_hip.runtime.interface import Geometry
-from hipgraph_hip.schedule.space import Space, add_radices, coalesce, index_type, longest_run
+from hipgraph_hip.schedule.space import Space, add_radices, coalesce, index_type, longest_run, widest_run
 from hipgraph_hip.target import Target
 
 _THREADS = 256
@@ -26,7 +26,7 @@ _THREAD_ROWS, _THREAD_COLUMNS = 16, 8
 _LEAST_TILED_EXTENT = 8
 
 
-def map_candidates(group: Group, target: Target) -> list[Callable[[], Kernel]]:
+def map_candidates(group: Group, target: Target) -> Candidates:
     main = group.main_store.strides
     axes = sorted(leaves(group.axes), key=lambda axis: -abs(main.get(axis, math.inf)))
     spans = coalesce(tuple(axes), [each.strides for each in group.strided])
@@ -51,19 +51,14 @@ def _disagreeing_axis(group: Group, space: Space) -> int | None:
     return None
 
 
-def _widest_run(accesses: list[Access]) -> int:
-    """Enough elements for full accesses to the narrowest type, within two accesses of the widest."""
-    sizes = [access.data_type.size for access in accesses]
-    return min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
-
-
 def _steps(group: Group, elements: int) -> int:
     return len(group.values) * elements
 
 
 def _width(group: Group, space: Space) -> int:
     moving = [access for access in group.accesses if space.strides(access)[-1]]
-    width = _widest_run(moving) if moving else 1
+    is_scatter = any(isinstance(store, Place) for store in group.stores)
+    width = widest_run(moving) if moving and not is_scatter else 1
     if len(space.spans) > 1 or space.extents[0] < width:
         width = longest_run(space.extents[-1], width)
     while width > 1 and not (space.has_runs(group.main_store, -1, width) and _fits_registers(group, width)):
@@ -119,7 +114,7 @@ def _narrow_notes(group: Group, space: Space, width: int) -> tuple[str, ...]:
 
 def _tiled(group: Group, space: Space, target: Target) -> Kernel:
     *outer, rows, columns = space.extents
-    widest = min(_widest_run(group.accesses), 8)
+    widest = min(widest_run(group.accesses), 8)
     patch_rows, patch_columns = longest_run(rows, widest), longest_run(columns, widest)
     while patch_rows * patch_columns > 1 and not _fits_registers(group, patch_rows * patch_columns):
         if patch_rows >= patch_columns:

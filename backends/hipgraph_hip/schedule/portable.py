@@ -5,7 +5,7 @@ from functools import partial
 
 from hipgraph.data_types import DataType
 from hipgraph_hip.expression import C_TYPES, value_type, write_expression
-from hipgraph_hip.kernel import Kernel, kernel_name, write_source
+from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
 from hipgraph_hip.runtime.interface import Geometry
 from hipgraph_hip.schedule.gemm import Gemm, Matrix
@@ -22,7 +22,7 @@ _MOST_EPILOGUE_BYTES = 128
 
 def portable_candidates(
     gemm: Gemm, target: Target, instruction: Instruction, notes: tuple[str, ...]
-) -> list[Callable[[], Kernel]]:
+) -> Candidates:
     is_vector = _is_vector(gemm, gemm.a) and _is_vector(gemm, gemm.b)
     if not is_vector:
         notes += ("an operand loads element by element, because its rows are not whole, aligned 16-byte runs",)
@@ -46,7 +46,7 @@ def _is_vector(gemm: Gemm, matrix: Matrix) -> bool:
             matrix.k_stride,
             min(length, _MOST_TRANSPOSED_ROWS),
         )
-    return along == 1 and extent % length == 0 and is_aligned(matrix.access, [across, *matrix.batch_strides], length)
+    return along == 1 and extent % length == 0 and is_aligned(matrix.access.array, [across, *matrix.batch_strides], length)
 
 
 def _width(gemm: Gemm) -> int:
@@ -83,7 +83,7 @@ def _kernel(gemm: Gemm, target: Target, instruction: Instruction, tile: Tile, no
         settings[name.upper()] = c_type
         settings[f"{name.upper()}_K_MAJOR"] = matrix.is_k_major
         settings[f"{name.upper()}_VECTOR"] = _is_vector(gemm, matrix)
-        arguments.add(name, f"const {c_type}*", matrix.access.array.buffer)
+        arguments.add(name, f"const {c_type}*", matrix.access.array)
         arguments.add(f"{name}_row_stride", "Index", matrix.row_stride)
         arguments.add(f"{name}_k_stride", "Index", matrix.k_stride)
         arguments.add(f"{name}_batch_strides", "Index", matrix.batch_strides)

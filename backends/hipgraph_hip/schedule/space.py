@@ -8,8 +8,8 @@ from typing import NamedTuple
 from hipgraph import layout
 from hipgraph_hip.arguments import Arguments
 from hipgraph_hip.fusion.axes import Axes, Axis, AxisStrides
-from hipgraph_hip.fusion.group import Access, Coordinate, Group
-from hipgraph_hip.memory import VECTOR_BYTES
+from hipgraph_hip.fusion.group import Access, Coordinate, Fetch, Group
+from hipgraph_hip.memory import VECTOR_BYTES, Array
 
 # Leaves room for the indices that a last, partial block computes past the end.
 _MOST_32_BIT_ELEMENTS = (1 << 31) - (1 << 20)
@@ -51,14 +51,21 @@ class Space:
     def has_runs(self, access: Access, axis: int, length: int) -> bool:
         """Whether `access` is made of aligned runs of `length` elements along `axis`."""
         strides = list(self.strides(access))
-        return strides.pop(axis) == 1 and is_aligned(access, strides, length)
+        chosen = [access.array.strides[dim] for dim in access.positions] if isinstance(access, Fetch) else []
+        return strides.pop(axis) == 1 and is_aligned(access.array, strides + chosen, length)
 
 
-def is_aligned(access: Access, strides: Sequence[int], length: int) -> bool:
+def is_aligned(array: Array, strides: Sequence[int], length: int) -> bool:
     """Whether runs of `length` elements that lie `strides` apart can each move in whole accesses."""
-    size = access.data_type.size
+    size = array.data_type.size
     needed = min(length * size, VECTOR_BYTES)
-    return math.gcd(access.array.buffer.alignment, *(stride * size for stride in strides)) % needed == 0
+    return math.gcd(array.alignment, *(stride * size for stride in strides)) % needed == 0
+
+
+def widest_run(accesses: Sequence[Access]) -> int:
+    """Enough elements for full accesses to the narrowest type, within two accesses of the widest."""
+    sizes = [access.data_type.size for access in accesses]
+    return min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
 
 
 def longest_run(extent: int, most: int) -> int:
@@ -68,8 +75,8 @@ def longest_run(extent: int, most: int) -> int:
 
 def index_type(group: Group, space: Space) -> str:
     """32-bit indices are much cheaper, and nearly always enough."""
-    reaches = [layout.span(access.array.dims, access.array.strides) for access in group.accesses]
-    counts = [math.prod(space.extents), *(max(access.array.dims) for access in group.operands)]
+    reaches = [layout.span(array.dims, array.strides) for array in group.arrays]
+    counts = [math.prod(space.extents), *(max(array.dims) for array in group.arrays)]
     return "int" if max(*reaches, *counts) <= _MOST_32_BIT_ELEMENTS else "i64"
 
 

@@ -118,7 +118,7 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
     }
     epilogue.finish(sums);
   }
-  if (STAGED_OUTPUTS > 0 && lane == 0) tma::wait_for_stores<0>();
+  if (STAGED_OUTPUTS > 0 && lane == 0) tma::wait_for_stores();
 }
 
 KERNEL(THREADS, 1) __cluster_dims__(CLUSTER) ENTRY(KERNEL_ARGUMENT Arguments args) {

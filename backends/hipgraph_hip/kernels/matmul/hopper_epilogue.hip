@@ -7,7 +7,7 @@
 constexpr int PATCH_ROWS = 16, PATCH_COLUMNS = 64, PATCH_PAIRS = 16, PATCH_BYTES = 2048, PATCH_ROW_BYTES = 128;
 constexpr int PATCHES_ACROSS = TILE_N / PATCH_COLUMNS, PATCHES = SLABS * PATCHES_ACROSS;
 constexpr int STAGED = STAGED_INPUTS + STAGED_OUTPUTS;
-constexpr int WARP_BUFFER_BYTES = (STAGED_INPUTS + STAGED_OUTPUTS * OUTPUT_BUFFERS) * PATCH_BYTES;
+constexpr int WARP_BUFFER_BYTES = STAGED * PATCH_BYTES;
 
 struct Epilogue {
   const Arguments& args;
@@ -37,13 +37,7 @@ struct Epilogue {
   // Called before the tile's math, which then hides the trip to memory.
   DEVICE void begin(const Point& tile_batch, Index row, Index column) {
     batch = tile_batch, first_row = row, first_column = column;
-    if (STAGED_INPUTS == 0 || lane != 0) return;
-    request_inputs(0);
-    UNROLL for (int patch = 1; patch < PATCHES && PREFETCHES; ++patch) {
-      UNROLL for (int i = 0; i < STAGED_INPUTS; ++i) {
-        tma::prefetch_to_l2(args.staged[i], patch_column(patch), patch_row(patch), plane(i));
-      }
-    }
+    if (STAGED_INPUTS > 0 && lane == 0) request_inputs(0);
   }
 
   DEVICE void finish(const float (&sums)[SLABS][TILE_N / 2]) {
@@ -94,17 +88,16 @@ struct Epilogue {
   }
 
   DEVICE void write_outputs(int patch, const u32 (*pairs)[PATCH_PAIRS]) const {
-    auto buffer = [&](int i) { return buffers + (i + patches_done % OUTPUT_BUFFERS * STAGED_OUTPUTS) * PATCH_BYTES; };
-    if (lane == 0) tma::wait_for_stores<OUTPUT_BUFFERS - 1>();
+    if (lane == 0) tma::wait_for_stores();
     __syncwarp();
     UNROLL for (int i = STAGED_INPUTS; i < STAGED; ++i) {
-      UNROLL for (int group = 0; group < 4; ++group) store_blocks(pairs[i] + 4 * group, buffer(i) + block_row(group));
+      UNROLL for (int group = 0; group < 4; ++group) store_blocks(pairs[i] + 4 * group, buffers + i * PATCH_BYTES + block_row(group));
     }
     tma::fence();
     __syncwarp();
     if (lane != 0) return;
     UNROLL for (int i = STAGED_INPUTS; i < STAGED; ++i) {
-      tma::store(buffer(i), args.staged[i], patch_column(patch), patch_row(patch), plane(i));
+      tma::store(buffers + i * PATCH_BYTES, args.staged[i], patch_column(patch), patch_row(patch), plane(i));
     }
     tma::commit_stores();
   }

@@ -45,6 +45,11 @@ DEVICE int afresh(int value) {
 // Given a shift and an OR, LLVM would load the two words from memory a second time.
 DEVICE u64 joined(u32 low, u32 high) { return __builtin_bit_cast(u64, Words<2>{low, high}); }
 
+// The word that the lane whose number differs by `mask` holds. Every lane of the wave must take part.
+DEVICE u32 shuffle_xor(u32 word, int mask) { return __builtin_amdgcn_ds_bpermute((thread_index() ^ mask) * 4, word); }
+
+DEVICE void keep_largest(int* address, int value) { __atomic_fetch_max(address, value, __ATOMIC_RELAXED); }
+
 DEVICE u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 DEVICE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 DEVICE u64 bits_of(double x) { return __builtin_bit_cast(u64, x); }
@@ -90,6 +95,10 @@ namespace math {
   DEVICE float name(float x) { return __ocml_##name##_f32(x); }          \
   DEVICE double name(double x) { return __ocml_##name##_f64(x); }
 
+extern "C" __attribute__((device)) float __ocml_pow_f32(float, float);
+extern "C" __attribute__((device)) double __ocml_pow_f64(double, double);
+DEVICE float pow(float a, float b) { return __ocml_pow_f32(a, b); }
+DEVICE double pow(double a, double b) { return __ocml_pow_f64(a, b); }
 DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 

@@ -55,10 +55,6 @@ DEVICE void multicast(u32 to, const TensorMap& map, int x, int y, int z, Barrier
                ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(done.address), "h"(blocks) : "memory");
 }
 
-DEVICE void prefetch_to_l2(const TensorMap& map, int x, int y, int z) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y), "r"(z));
-}
-
 DEVICE void store(u32 from, const TensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];"
                ::"r"(from), "l"(&map), "r"(x), "r"(y), "r"(z) : "memory");
@@ -66,9 +62,8 @@ DEVICE void store(u32 from, const TensorMap& map, int x, int y, int z) {
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Waits until all but the last PENDING groups of this thread's stores have been read from shared memory.
-template <int PENDING>
-DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+// Waits until this thread's stores have been read from shared memory.
+DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Orders this thread's ordinary accesses to shared memory before the copies that follow.
 DEVICE void fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

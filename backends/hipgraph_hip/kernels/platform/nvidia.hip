@@ -31,6 +31,11 @@ template <class T>
 DEVICE void compute_by_now(const T&) {}
 DEVICE int afresh(int value) { return value; }
 
+// The word that the lane whose number differs by `mask` holds. Every lane of the wave must take part.
+DEVICE u32 shuffle_xor(u32 word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
+
+DEVICE void keep_largest(int* address, int value) { atomicMax(address, value); }
+
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 DEVICE u64 joined(u32 low, u32 high) { return low | u64(high) << 32; }
 DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
@@ -82,6 +87,8 @@ namespace math {
   DEVICE float name(float x) { return ::name##f(x); } \
   DEVICE double name(double x) { return ::name(x); }
 
+DEVICE float pow(float a, float b) { return ::powf(a, b); }
+DEVICE double pow(double a, double b) { return ::pow(a, b); }
 DEVICE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
 DEVICE double fma(double a, double b, double c) { return ::fma(a, b, c); }
 

@@ -1,0 +1,36 @@
+"""Laying out the arrays that pass between kernels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hipgraph import layout
+from hipgraph.layout import Strides
+from hipgraph.ops import Node, Slice, View
+from hipgraph.tensor import Tensor
+from hipgraph_hip.memory import VECTOR_BYTES, WORKSPACE_SLOT, Array, Buffer, round_up
+
+
+def scratch(tensor: Tensor, order: Sequence[int], *, padded: bool = False) -> Array:
+    """An array in the workspace, with its dims in `order`. A `padded` one has aligned rows."""
+    dims, inner = list(tensor.dims), order[-1]
+    run = VECTOR_BYTES // tensor.data_type.size
+    if padded and run < dims[inner] < math.prod(dims):
+        dims[inner] = round_up(dims[inner], run)
+    strides = layout.dense(tuple(dims), order)
+    size = layout.span(tensor.dims, strides) * tensor.data_type.size
+    return Array(Buffer(WORKSPACE_SLOT, size), tensor.data_type, tensor.dims, strides)
+
+
+def order_of(tensor: Tensor) -> list[int]:
+    """Its dims from the outermost, as its declared strides have them."""
+    strides: Strides = layout.dense_like(tensor.dims, tensor.strides)
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def viewed(node: Node, source: Array) -> Array | None:
+    """What the view `node` shows of `source`, if strides can express it."""
+    assert isinstance(node.op, View)
+    strides = node.op.result_strides(source.dims, source.strides)
+    skipped = node.op.offset(source.strides) if isinstance(node.op, Slice) else 0
+    return None if strides is None else replace(source, dims=node.result.dims, strides=strides, offset=source.offset + skipped)

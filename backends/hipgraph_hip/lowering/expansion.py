@@ -1,0 +1,106 @@
+"""The graph in which a lowering rule spells one node out, with the whole builder at its disposal."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from hipgraph import layout
+from hipgraph.building.draft import copy_node, exact_compute_type
+from hipgraph.data_types import DataType
+from hipgraph.graph import Graph
+from hipgraph.layout import Dims, Strides
+from hipgraph.ops import Node, Op
+from hipgraph.program import with_tensors
+from hipgraph.tensor import Tensor
+from hipgraph_hip.lowering.primitives import Combine, Reduce, Take, position_type
+from hipgraph_hip.memory import ceil_div
+from hipgraph_hip.target import Target
+
+# A reduction is cut into parts when its rows are too few to fill the GPU and long enough to repay a second kernel.
+_COLUMNS_PER_BLOCK = 64
+_MOST_ELEMENTS_FOR_ONE_BLOCK = 1 << 16
+_LEAST_ELEMENTS_PER_PART = 1 << 13
+_BLOCKS_PER_PROCESSOR = 4
+
+Rule: TypeAlias = Callable[["Expansion", Node], Mapping[str, Tensor] | None]
+"""Gives a value for each of the node's output ports, or None to keep the node as it is.
+
+A value may have any type, and any dims with as many elements as the output. What a rule adds is lowered in turn.
+"""
+
+
+class Expansion(Graph):
+    def __init__(self, node: Node, target: Target) -> None:
+        is_double = node.arithmetic_type is DataType.DOUBLE
+        super().__init__(compute_data_type=DataType.DOUBLE if is_double else None)
+        self.target = target
+        self.note = ""
+        """A rule sets it to tell the user why the node is not on its fast path."""
+        self._outside = node
+
+    def expand(self, rule: Rule) -> list[Node] | None:
+        """The nodes that replace the node, between its own inputs and outputs."""
+        inside = {tensor: replace(tensor, _owner=self) for tensor in self._outside.operands}
+        self._draft.tensors.update(dict.fromkeys(inside.values()))
+        values = rule(self, with_tensors(self._outside, inside))
+        if values is None:
+            return None
+        for port, output in self._outside.outputs.items():
+            value = values[port] if values[port].dims == output.dims else self.reshape(values[port], output.dims)
+            self._draft.record(copy_node(value, output))
+        outside = {copy: tensor for tensor, copy in inside.items()}
+        return [with_tensors(node, outside) for node in self._draft.nodes]
+
+    def result(self, data_type: DataType, dims: Dims, strides: Strides | None = None) -> Tensor:
+        """A tensor for `add_node` to produce."""
+        return self._draft.add_tensor(data_type, dims, strides or layout.row_major(dims), is_virtual=True)
+
+    def add_node(self, node: Node) -> Tensor:
+        self._draft.record(node)
+        return node.result
+
+    def primitive(self, op: Op, operands: Sequence[Tensor], result: Tensor) -> Tensor:
+        inputs = dict(zip(op.input_ports, operands, strict=False))
+        return self.add_node(Node(op, inputs, {op.output_ports[0]: result}, exact_compute_type(result.data_type)))
+
+    def counter(self, size: int, axis: int, rank: int, *, largest: int = 0) -> Tensor:
+        """0 to `size` along one axis, in a type in which arithmetic up to `largest` is safe."""
+        dims = tuple(size if dim == axis else 1 for dim in range(rank))
+        return self.reshape(self.arange(size, data_type=position_type(max(size, largest))), dims)
+
+    def take(self, x: Tensor, sources: Sequence[int | Tensor], dims: Dims, fill: float = 0.0) -> Tensor:
+        """For each dim of `x`, `sources` has the result's dim that counts along it, or a tensor of positions."""
+        op = Take(tuple(None if isinstance(source, Tensor) else source for source in sources), fill)
+        strides = [0] * len(dims)
+        for source, stride in zip(sources, x.strides, strict=True):
+            if not isinstance(source, Tensor):
+                strides[source] = stride
+                continue
+            for dim, size in enumerate(layout.with_rank(source.dims, len(dims))):
+                strides[dim] = stride if size > 1 else strides[dim]
+        result = self.result(x.data_type, dims, layout.dense_like(dims, tuple(strides)))
+        return self.primitive(op, [x, *(source for source in sources if isinstance(source, Tensor))], result)
+
+    def reduce(self, x: Tensor, combine: Combine, axes: Sequence[int]) -> Tensor:
+        """In the narrowest arithmetic type that holds `x`. The axes stay, with size 1."""
+        data_type = exact_compute_type(x.data_type)
+        reduced = tuple(axis for axis in axes if x.dims[axis] > 1)
+        if not reduced:
+            return self.cast(x, data_type)
+        dims = tuple(1 if axis in reduced else dim for axis, dim in enumerate(x.dims))
+        strides = layout.dense_like(dims, x.strides)
+        parts = self._parts(x, reduced, math.prod(dims))
+        if parts == 1:
+            return self.primitive(Reduce(combine, reduced), [x], self.result(data_type, dims, strides))
+        shares = self.result(data_type, (parts, *dims), (math.prod(dims), *strides))
+        return self.reshape(self.reduce(self.primitive(Reduce(combine, reduced, parts), [x], shares), combine, [0]), dims)
+
+    def _parts(self, x: Tensor, reduced: tuple[int, ...], rows: int) -> int:
+        contiguous = min((axis for axis, dim in enumerate(x.dims) if dim > 1), key=lambda axis: x.strides[axis])
+        blocks = rows if contiguous in reduced else ceil_div(rows, _COLUMNS_PER_BLOCK)
+        per_block = x.element_count // blocks
+        if blocks >= 2 * self.target.processors or per_block <= _MOST_ELEMENTS_FOR_ONE_BLOCK:
+            return 1
+        wanted = ceil_div(_BLOCKS_PER_PROCESSOR * self.target.processors, blocks)
+        return min(wanted, per_block // _LEAST_ELEMENTS_PER_PART)

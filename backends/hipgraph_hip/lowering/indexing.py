@@ -1,0 +1,36 @@
+"""Lowering gather and scatter."""
+
+from hipgraph.data_types import DataType
+from hipgraph.ops import Gather, Node, Scatter
+from hipgraph.tensor import Tensor
+from hipgraph_hip.lowering.expansion import Expansion
+from hipgraph_hip.lowering.primitives import Put
+
+
+def gather(g: Expansion, node: Node) -> dict[str, Tensor]:
+    assert isinstance(node.op, Gather)
+    x, indices, axis = node.inputs["x"], node.inputs["indices"], node.op.axis
+    before, after = x.dims[:axis], x.dims[axis + 1 :]
+    dims = (*before, *indices.dims, *after)
+    positions = g.reshape(_from_the_front(g, indices, x.dims[axis]), (*indices.dims, *(1 for _ in after)))
+    return {"y": g.take(x, [*range(axis), positions, *range(len(dims) - len(after), len(dims))], dims)}
+
+
+def scatter(g: Expansion, node: Node) -> dict[str, Tensor]:
+    assert isinstance(node.op, Scatter)
+    x, indices, updates = node.operands
+    axis, count = node.op.axis, indices.element_count
+    rows = x.dims[axis]
+    positions = _from_the_front(g, indices, rows)
+    if count > 1:
+        # Of repeated indices the last wins, so first find each row's last one, and turn the others away.
+        turn = g.counter(count, 0, 1)
+        none = g.full((rows,), -1, data_type=DataType.INT32)
+        last = g.primitive(Put(0, keeps_largest=True), [none, positions, turn], g.result(DataType.INT32, (rows,)))
+        positions = g.where(g.cmp_eq(g.take(last, [positions], (count,), fill=-1), turn), positions, -1)
+    positions = g.reshape(positions, (count, *(1 for _ in x.dims[axis + 1 :])))
+    return {"y": g.primitive(Put(axis), [x, positions, updates], g.result(x.data_type, x.dims, node.result.strides))}
+
+
+def _from_the_front(g: Expansion, indices: Tensor, size: int) -> Tensor:
+    return g.where(g.cmp_lt(indices, 0), indices + size, indices)

@@ -1,0 +1,73 @@
+"""Applying the lowering rules, and tidying what they leave."""
+
+from collections.abc import Iterator, Sequence
+
+from hipgraph import ops
+from hipgraph.ops import Node, Op, Pointwise, PointwiseMode
+from hipgraph.program import Program, with_tensors
+from hipgraph.tensor import Tensor
+from hipgraph_hip.lowering import indexing, norms, reductions
+from hipgraph_hip.lowering.expansion import Expansion, Rule
+from hipgraph_hip.lowering.primitives import Step, reads
+from hipgraph_hip.target import Target
+
+_RULES: dict[type[Op], Rule] = {
+    ops.Reduction: reductions.reduction,
+    ops.Cumsum: reductions.cumsum,
+    ops.Layernorm: norms.layernorm,
+    ops.RMSNorm: norms.rmsnorm,
+    ops.BatchnormInference: norms.batchnorm_inference,
+    ops.BatchnormInferenceVariance: norms.batchnorm_inference,
+    ops.Batchnorm: norms.batchnorm,
+    ops.Gather: indexing.gather,
+    ops.Scatter: indexing.scatter,
+}
+
+
+def lower(program: Program, target: Target) -> list[Node]:
+    """The primitives whose values reach an output, in running order."""
+    steps = [step for node in program.live_nodes for step in _lowered(node, node, "", target)]
+    return _without_plain_copies(_live(steps, program.outputs))
+
+
+def _lowered(node: Node, origin: Node, note: str, target: Target) -> Iterator[Node]:
+    if type(node.op) in _RULES:
+        expansion = Expansion(node, target)
+        parts = expansion.expand(_RULES[type(node.op)])
+        if parts is not None:
+            for part in parts:
+                yield from _lowered(part, origin, expansion.note or note, target)
+            return
+    yield Step(node.op, node.inputs, node.outputs, node.compute_data_type, node.name, origin=origin, note=note)
+
+
+def _live(nodes: Sequence[Node], outputs: Sequence[Tensor]) -> list[Node]:
+    needed = set(outputs)
+    live = []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs.values()):
+            needed.update(reads(node))
+            live.append(node)
+    return live[::-1]
+
+
+def _without_plain_copies(nodes: Sequence[Node]) -> list[Node]:
+    """Where a copy changes neither type nor dims and one end is an intermediate, the two ends become one tensor."""
+    merged: dict[Tensor, Tensor] = {}
+
+    def survivor(tensor: Tensor) -> Tensor:
+        while tensor in merged:
+            tensor = merged[tensor]
+        return tensor
+
+    kept = []
+    for node in nodes:
+        if isinstance(node.op, Pointwise) and node.op.mode is PointwiseMode.IDENTITY:
+            source, result = survivor(node.operands[0]), node.result
+            is_plain = (source.data_type, source.dims) == (result.data_type, result.dims)
+            if is_plain and (result.is_virtual or source.is_virtual):
+                merged.update({result: source} if result.is_virtual else {source: result})
+                continue
+        kept.append(node)
+    survivors = {tensor: survivor(tensor) for tensor in merged}
+    return [with_tensors(node, survivors) for node in kept]

@@ -1,0 +1,98 @@
+"""The backend's own ops. With pointwise nodes, views, `Concat` and the three products, they are all that is left
+of a program after lowering. They are never saved.
+"""
+
+import enum
+from dataclasses import dataclass
+
+from hipgraph.data_types import DataType
+from hipgraph.ops import Node, Op, Pointwise, PointwiseMode
+from hipgraph.tensor import Tensor
+
+_MOST_POSITIONS = 24
+
+
+@dataclass(frozen=True)
+class Primitive(Op):
+    table = ""
+    output_ports = ("y",)
+
+    def check(self, node: Node) -> None:
+        """Only lowering makes these, from nodes that were checked."""
+
+
+class Combine(enum.Enum):
+    """Each value names the struct in kernels/reduce_totals.hip."""
+
+    SUM = "Sum"
+    PRODUCT = "Product"
+    MAX = "Max"
+    MIN = "Min"
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Combines the elements along `axes`, which stay with size 1, in the result's type.
+
+    With several `parts`, the result has one more leading dim, and each entry covers a share of the elements.
+    """
+
+    kind = "reduce"
+    input_ports = ("x",)
+
+    combine: Combine
+    axes: tuple[int, ...]
+    parts: int = 1
+
+
+@dataclass(frozen=True)
+class Take(Primitive):
+    """Reads x at computed positions, and gives `fill` where one is outside.
+
+    `sources` has an entry for each dim of x: the dim of the result that counts along it, or None for the next
+    operand after x. Those operands are integers, and broadcast to the result.
+    """
+
+    kind = "take"
+    input_ports = ("x", *(f"position_{number}" for number in range(_MOST_POSITIONS)))
+
+    sources: tuple[int | None, ...]
+    fill: float = 0.0
+
+
+@dataclass(frozen=True)
+class Put(Primitive):
+    """x with `updates` written at `positions` along `axis`, unless a position is outside.
+
+    The positions broadcast to the updates. They must differ, except that `keeps_largest` takes repeats of int32.
+    """
+
+    kind = "put"
+    input_ports = ("x", "positions", "updates")
+
+    axis: int
+    keeps_largest: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Step(Node):
+    """A node after lowering."""
+
+    origin: Node | None = None
+    """The program's node that it is part of."""
+    note: str = ""
+    """For `explain`."""
+
+
+def origin_of(node: Node) -> Node:
+    return node.origin if isinstance(node, Step) and node.origin else node
+
+
+def reads(node: Node) -> tuple[Tensor, ...]:
+    """The operands whose values it uses."""
+    uses_only_dims = isinstance(node.op, Pointwise) and node.op.mode is PointwiseMode.GEN_INDEX
+    return () if uses_only_dims else node.operands
+
+
+def position_type(largest: int) -> DataType:
+    return DataType.INT32 if largest < 1 << 30 else DataType.INT64

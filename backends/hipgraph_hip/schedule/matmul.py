@@ -1,0 +1,60 @@
+"""Choosing a loop for a matmul."""
+
+from collections.abc import Sequence
+
+from hipgraph.data_types import DataType
+from hipgraph.ops import Node
+from hipgraph_hip.fusion.group import Group
+from hipgraph_hip.kernel import Candidates
+from hipgraph_hip.memory import VECTOR_BYTES, Array
+from hipgraph_hip.policy import Policy
+from hipgraph_hip.schedule import hopper
+from hipgraph_hip.schedule.gemm import Gemm
+from hipgraph_hip.schedule.portable import portable_candidates
+from hipgraph_hip.schedule.portable_tiles import FMA, matrix_instruction
+
+# Below this, a packing kernel's launch costs more than unaligned loads do. So does its traffic when a matmul
+# uses each element of the operand only a few times.
+_LEAST_MULTIPLIES_WORTH_PACKING = 1 << 24
+_LEAST_DIM_WORTH_PACKING = 16
+
+
+def packing_order(policy: Policy, node: Node, port: str, operand: Array) -> Sequence[int] | None:
+    """An operand is copied if that opens the Hopper loop to a matmul that is worth it."""
+    a, b = node.operands
+    is_worth_it = (
+        policy.uses_hopper
+        and a.data_type is b.data_type
+        and a.data_type in hopper.TYPES
+        and node.arithmetic_type is DataType.FLOAT
+        and node.result.element_count * a.dims[-1] >= _LEAST_MULTIPLIES_WORTH_PACKING
+        and min(*a.dims[-2:], *b.dims[-2:]) >= _LEAST_DIM_WORTH_PACKING
+    )
+    moving = [stride for dim, stride in zip(operand.dims, operand.strides, strict=True) if dim > 1]
+    run = VECTOR_BYTES // operand.data_type.size
+    is_mappable = (
+        operand.alignment == VECTOR_BYTES
+        and 1 in operand.strides[-2:]
+        and 0 not in operand.strides[-2:]
+        and sum(stride < 0 or stride % run != 0 for stride in moving) == 1
+    )
+    if is_mappable or not is_worth_it:
+        return None
+    # The copy runs along the same dim as the operand, so that it transposes nothing.
+    rank = len(operand.dims)
+    return [*range(rank - 2), *sorted((rank - 2, rank - 1), key=lambda dim: -abs(operand.strides[dim]))]
+
+
+def candidates(policy: Policy, group: Group) -> Candidates:
+    gemm, target, notes = Gemm.of(group), policy.target, policy.notes
+    element = gemm.element_type
+    if policy.uses_hopper and element in hopper.TYPES:
+        obstacle = hopper.why_not_hopper(gemm)
+        if not obstacle:
+            return hopper.hopper_candidates(gemm, target)
+        notes += (f"it is not on the Hopper loop, because {obstacle}",)
+    instruction = matrix_instruction(target, element, tf32=policy.tf32)
+    if instruction is FMA:
+        would_tf32 = matrix_instruction(target, element, tf32=True) is not FMA
+        notes += (f"it uses no matrix instruction for {element} on {target.chip}" + "; tf32=True would" * would_tf32,)
+    return portable_candidates(gemm, target, instruction if policy.uses_matrix_cores else FMA, notes)
