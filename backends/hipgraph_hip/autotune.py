@@ -1,7 +1,7 @@
 """Timing a group's candidate kernels on the user's GPU, and remembering the winner."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,7 +62,7 @@ class Autotuner:
         """Zeros would draw less power, and run faster, than real data."""
         arrays = {array.buffer: array for array in group.arrays}
         sizes: dict[int, int] = {}
-        for buffer, array in arrays.items():
+        for buffer in arrays:
             sizes[buffer.slot] = max(sizes.get(buffer.slot, 0), buffer.offset + buffer.size)
         memory = {slot: Allocation(self.gpu, size) for slot, size in sizes.items()}
         arguments = [1] * self.slot_count + [0]

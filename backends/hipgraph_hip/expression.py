@@ -12,7 +12,20 @@ from hipgraph.data_types import DataType
 from hipgraph.ops import Elementwise, Pointwise, PointwiseMode
 from hipgraph_hip.arguments import Arguments
 from hipgraph_hip.fusion.axes import Axes
-from hipgraph_hip.fusion.group import Access, Apply, Coordinate, Fetch, Group, Load, Place, Product, Scalar, Store, Total, Value
+from hipgraph_hip.fusion.group import (
+    Access,
+    Apply,
+    Coordinate,
+    Fetch,
+    Group,
+    Load,
+    Place,
+    Product,
+    Scalar,
+    Store,
+    Total,
+    Value,
+)
 from hipgraph_hip.schedule.space import Space
 
 C_TYPES = {
@@ -67,12 +80,16 @@ def write_expression(group: Group, space: Space, patch: tuple[int, int], argumen
     return writer.source(f"DEVICE void finish({_PLACE}{product})", writer.store(group.stores))
 
 
-def write_staged_expression(group: Group, space: Space, width: int, arguments: Arguments, staged: Sequence[Access]) -> str:
+def write_staged_expression(
+    group: Group, space: Space, width: int, arguments: Arguments, staged: Sequence[Access]
+) -> str:
     """For a kernel that moves the `staged` arrays itself, and hands over a pair of elements of each."""
     writer = _Writer(group, space, (1, width), arguments, staged)
     stores = _block("if (is_inside)", writer.store([store for store in group.stores if store not in staged]))
     stores += writer.store([store for store in group.stores if store in staged])
-    return writer.source(f"DEVICE void finish({_PLACE}, const Accumulator* product, bool is_inside, u32* staged)", stores)
+    return writer.source(
+        f"DEVICE void finish({_PLACE}, const Accumulator* product, bool is_inside, u32* staged)", stores
+    )
 
 
 def write_reducing_expression(
@@ -90,10 +107,9 @@ def write_reducing_expression(
         members=_lines([f"Total<{value_type(t.data_type)}, {t.combine.value}> {writer.names[t]};" for t in passes], 2),
         completions=_lines([f"if constexpr (PASS == {n}) {writer.names[t]}.complete();" for t, n in passes.items()], 4),
     )
-    writer.steps += [
-        f"if constexpr (PASS == {number}) totals.{writer.names[total]}.add(i, {writer.operand(total.operand, total.data_type)});"
-        for total, number in passes.items()
-    ]
+    for total, number in passes.items():
+        term = writer.operand(total.operand, total.data_type)
+        writer.steps.append(f"if constexpr (PASS == {number}) totals.{writer.names[total]}.add(i, {term});")
     return totals + writer.source(f"template <int PASS>\n  DEVICE void run({_PLACE}, Totals& totals)", stores)
 
 
@@ -157,7 +173,9 @@ class _Writer:
                 continue
             self.arguments.add(name, f"{c_type}*", store.array)
             moves = zip(self.space.strides(store), self.space.spans, strict=True)
-            lacking = _mask([not step and span.extent > 1 and span.innermost not in never_lacking for step, span in moves])
+            lacking = _mask(
+                [not step and span.extent > 1 and span.innermost not in never_lacking for step, span in moves]
+            )
             call = f"template store<{lacking}>(args.{name}, {self._strides(store)}, at, {name})"
             statements.append(f"{self._patch_type(store)}::{call};")
         return statements

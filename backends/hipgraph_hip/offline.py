@@ -28,7 +28,9 @@ def compile_build(
             case Array(buffer) if buffer.is_scratch:
                 return {"workspace": content.displacement}
             case Array(buffer):
-                return {"tensor": keys[slots[buffer.slot]]} | ({"offset": content.displacement} if content.offset else {})
+                return {"tensor": keys[slots[buffer.slot]]} | (
+                    {"offset": content.displacement} if content.offset else {}
+                )
             case Tensor():
                 return {"scalar": keys[content]}
             case TensorMap():

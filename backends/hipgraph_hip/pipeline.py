@@ -14,7 +14,7 @@ from hipgraph_hip.fusion.fuser import FusionRules, fuse
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates, Kernel
 from hipgraph_hip.lowering.lower import lower
-from hipgraph_hip.memory import VECTOR_BYTES, WORKSPACE_SLOT, Array, Buffer, plan_workspace
+from hipgraph_hip.memory import VECTOR_BYTES, Array, Buffer, plan_workspace
 from hipgraph_hip.schedule.scheduler import Scheduler
 
 Chooser: TypeAlias = Callable[[Group, Candidates], Kernel]

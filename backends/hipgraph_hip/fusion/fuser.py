@@ -30,7 +30,10 @@ class FusionRules:
 
 
 def fuse(
-    nodes: Sequence[Node], given: Mapping[Tensor, Array], rules: FusionRules, in_place: Collection[tuple[Tensor, Tensor]] = ()
+    nodes: Sequence[Node],
+    given: Mapping[Tensor, Array],
+    rules: FusionRules,
+    in_place: Collection[tuple[Tensor, Tensor]] = (),
 ) -> list[Group]:
     """The groups in running order. `given` has the caller's inputs and outputs."""
     copied_views: set[Node] = set()
@@ -113,7 +116,9 @@ class _Fuser:
         if order is None:
             return array
         reason = f"{origin_of(node).label} is faster on an aligned copy of its operand {port}"
-        return self.ledger.in_memory[self._copy(node, operand, storage.scratch(operand, order, padded=True), reason)].array
+        return self.ledger.in_memory[
+            self._copy(node, operand, storage.scratch(operand, order, padded=True), reason)
+        ].array
 
     def _add_reduction(self, node: Node, op: Reduce) -> None:
         (x,) = node.operands
@@ -230,7 +235,9 @@ class _Fuser:
     def _copy(self, purpose: Node, source: Tensor, array: Array, reason: str = "") -> Tensor:
         plain = copy_node(source, replace(source, is_virtual=True, is_runtime_scalar=False, value=None))
         note = reason and f"it makes a copy, because {reason}"
-        node = Step(plain.op, plain.inputs, plain.outputs, plain.compute_data_type, origin=origin_of(purpose), note=note)
+        node = Step(
+            plain.op, plain.inputs, plain.outputs, plain.compute_data_type, origin=origin_of(purpose), note=note
+        )
         self.ledger.producers[node.result] = node
         self._join_or_postpone(node)
         group, index = self._host(node.result)

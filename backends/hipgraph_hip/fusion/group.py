@@ -187,7 +187,9 @@ class Group:
             return False
         covers_space = len(store.strides) == len(leaves(self.axes))
         return all(
-            covers_space and isinstance(load, Load) and (load.strides, load.array.offset) == (store.strides, store.array.offset)
+            covers_space
+            and isinstance(load, Load)
+            and (load.strides, load.array.offset) == (store.strides, store.array.offset)
             for load in self.loads
             if load.array.buffer is source
         )

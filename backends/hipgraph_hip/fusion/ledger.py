@@ -58,7 +58,9 @@ class Ledger:
         group.known.setdefault(tensor, []).append((index, value))
         self.last_seen[tensor] = group
 
-    def store(self, group: Group, tensor: Tensor, index: Index, array: Array | None = None, *, padded: bool = False) -> Array:
+    def store(
+        self, group: Group, tensor: Tensor, index: Index, array: Array | None = None, *, padded: bool = False
+    ) -> Array:
         """Has `group` write `tensor`: to `array`, else to the caller's, else to the workspace in the group's order."""
         value = self.compute(group, tensor, index)
         space = flatten([group.axes])
@@ -113,6 +115,10 @@ class Ledger:
             (source,) = node.operands
             # An epilogue stores a reshape as it is, in whatever layout suits it, unless its source is there anyway.
             stores_itself = home and isinstance(node.op, Reshape) and source not in self.in_memory
-            if not stores_itself and (base := self._loadable(source, position)) and (view := storage.viewed(node, base)):
+            if (
+                not stores_itself
+                and (base := self._loadable(source, position))
+                and (view := storage.viewed(node, base))
+            ):
                 return view
         return self.store(home, tensor, home.index_of(tensor)) if home else None

@@ -33,4 +33,8 @@ def viewed(node: Node, source: Array) -> Array | None:
     assert isinstance(node.op, View)
     strides = node.op.result_strides(source.dims, source.strides)
     skipped = node.op.offset(source.strides) if isinstance(node.op, Slice) else 0
-    return None if strides is None else replace(source, dims=node.result.dims, strides=strides, offset=source.offset + skipped)
+    return (
+        None
+        if strides is None
+        else replace(source, dims=node.result.dims, strides=strides, offset=source.offset + skipped)
+    )

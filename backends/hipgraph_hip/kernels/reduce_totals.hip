@@ -4,7 +4,8 @@
 // one total. Otherwise it runs across them: neighbouring threads are in different teams, and a run feeds WIDTH totals.
 
 constexpr int TEAMS = THREADS / TEAM, MEMBER_DISTANCE = ALONG_ROWS ? 1 : TEAMS, TOTALS_PER_RUN = ALONG_ROWS ? 1 : WIDTH;
-constexpr int WAVE_MEMBERS = MEMBER_DISTANCE >= WAVE_SIZE ? 1 : smaller(TEAM, WAVE_SIZE / MEMBER_DISTANCE);
+constexpr int WAVE_ROOM = MEMBER_DISTANCE < WAVE_SIZE ? WAVE_SIZE / MEMBER_DISTANCE : 1;
+constexpr int WAVE_MEMBERS = TEAM < WAVE_ROOM ? TEAM : WAVE_ROOM;
 constexpr int TEAM_WAVES = TEAM / WAVE_MEMBERS;
 
 // What `Expression::run` does after the passes that sum.

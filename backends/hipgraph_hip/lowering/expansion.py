@@ -94,7 +94,9 @@ class Expansion(Graph):
         if parts == 1:
             return self.primitive(Reduce(combine, reduced), [x], self.result(data_type, dims, strides))
         shares = self.result(data_type, (parts, *dims), (math.prod(dims), *strides))
-        return self.reshape(self.reduce(self.primitive(Reduce(combine, reduced, parts), [x], shares), combine, [0]), dims)
+        return self.reshape(
+            self.reduce(self.primitive(Reduce(combine, reduced, parts), [x], shares), combine, [0]), dims
+        )
 
     def _parts(self, x: Tensor, reduced: tuple[int, ...], rows: int) -> int:
         contiguous = min((axis for axis, dim in enumerate(x.dims) if dim > 1), key=lambda axis: x.strides[axis])

@@ -5,8 +5,7 @@ Variance is the mean square of the centred values, which stays accurate when the
 
 import math
 
-from hipgraph import layout
-from hipgraph.ops import Batchnorm, Layernorm, Node, RMSNorm
+from hipgraph.ops import Batchnorm, Layernorm, Node, Norm, RMSNorm
 from hipgraph.tensor import Tensor
 from hipgraph_hip.lowering.expansion import Expansion
 from hipgraph_hip.lowering.reductions import mean
@@ -18,22 +17,22 @@ def layernorm(g: Expansion, node: Node) -> dict[str, Tensor]:
     average = mean(g, x, axes)
     centred = x - average
     inverse = _inverse_root(g, node, mean(g, centred * centred, axes))
-    return {"y": _affine(g, node, centred * inverse, axes), "mean": average, "inv_variance": inverse}
+    return {"y": _affine(g, node, centred * inverse), "mean": average, "inv_variance": inverse}
 
 
 def rmsnorm(g: Expansion, node: Node) -> dict[str, Tensor]:
     assert isinstance(node.op, RMSNorm)
     x, axes = _widened(g, node, "x"), node.op.axes(node)
     inverse = _inverse_root(g, node, mean(g, x * x, axes))
-    return {"y": _affine(g, node, x * inverse, axes), "inv_rms": inverse}
+    return {"y": _affine(g, node, x * inverse), "inv_rms": inverse}
 
 
 def batchnorm_inference(g: Expansion, node: Node) -> dict[str, Tensor]:
     if "variance" in node.inputs:
-        inverse = _inverse_root(g, node, _along(g, node, "variance", (1,)))
+        inverse = _inverse_root(g, node, _widened(g, node, "variance"))
     else:
-        inverse = _along(g, node, "inv_variance", (1,))
-    return {"y": _affine(g, node, (_widened(g, node, "x") - _along(g, node, "mean", (1,))) * inverse, (1,))}
+        inverse = _widened(g, node, "inv_variance")
+    return {"y": _affine(g, node, (_widened(g, node, "x") - _widened(g, node, "mean")) * inverse)}
 
 
 def batchnorm(g: Expansion, node: Node) -> dict[str, Tensor]:
@@ -43,34 +42,25 @@ def batchnorm(g: Expansion, node: Node) -> dict[str, Tensor]:
     centred = x - average
     variance = mean(g, centred * centred, axes)
     inverse = _inverse_root(g, node, variance)
-    values = {"y": _affine(g, node, centred * inverse, (1,)), "mean": average, "inv_variance": inverse}
+    values = {"y": _affine(g, node, centred * inverse), "mean": average, "inv_variance": inverse}
     if "momentum" in node.inputs:
-        momentum, count = _number(g, node, "momentum"), math.prod(x.dims[axis] for axis in axes)
+        momentum, count = _widened(g, node, "momentum"), math.prod(x.dims[axis] for axis in axes)
         for name, current in (("mean", average), ("variance", variance * (count / (count - 1)))):
-            previous = _along(g, node, f"prev_running_{name}", (1,))
+            previous = _widened(g, node, f"prev_running_{name}")
             values[f"next_running_{name}"] = (1 - momentum) * previous + momentum * current
     return values
 
 
 def _widened(g: Expansion, node: Node, port: str) -> Tensor:
-    return g.cast(node.inputs[port], node.arithmetic_type)
-
-
-def _number(g: Expansion, node: Node, port: str) -> Tensor:
-    return g.reshape(_widened(g, node, port), (1,))
-
-
-def _along(g: Expansion, node: Node, port: str, axes: tuple[int, ...]) -> Tensor:
-    """A parameter that varies along `axes` of x, with dims that broadcast to it."""
-    parameter, dims = _widened(g, node, port), node.inputs["x"].dims
-    wanted = tuple(size if axis in axes else 1 for axis, size in enumerate(dims))
-    return parameter if layout.with_rank(parameter.dims, len(dims)) == wanted else g.reshape(parameter, wanted)
+    """An input in the node's arithmetic type, with dims that broadcast against x."""
+    assert isinstance(node.op, Norm)
+    return g.reshape(g.cast(node.inputs[port], node.arithmetic_type), node.op.broadcast_dims(node, port))
 
 
 def _inverse_root(g: Expansion, node: Node, variance: Tensor) -> Tensor:
-    return g.rsqrt(variance + _number(g, node, "epsilon"))
+    return g.rsqrt(variance + _widened(g, node, "epsilon"))
 
 
-def _affine(g: Expansion, node: Node, normalised: Tensor, axes: tuple[int, ...]) -> Tensor:
-    scaled = normalised * _along(g, node, "scale", axes)
-    return scaled + _along(g, node, "bias", axes) if "bias" in node.inputs else scaled
+def _affine(g: Expansion, node: Node, normalised: Tensor) -> Tensor:
+    scaled = normalised * _widened(g, node, "scale")
+    return scaled + _widened(g, node, "bias") if "bias" in node.inputs else scaled

@@ -58,7 +58,9 @@ def cumsum(g: Expansion, node: Node) -> dict[str, Tensor]:
     total = chunk_sums(g.where(g.cmp_le(positions, own), positions, -1), length)
     if length > chunk:
         chunks = ceil_div(length, chunk)
-        running = g.cumsum(chunk_sums(g.counter(chunks, axis, rank + 1, largest=length) * chunk + within, chunks), axis=axis)
+        running = g.cumsum(
+            chunk_sums(g.counter(chunks, axis, rank + 1, largest=length) * chunk + within, chunks), axis=axis
+        )
         previous = g.counter(length, axis, rank) / chunk - 1
         total += g.take(running, [previous if dim == axis else dim for dim in range(rank)], x.dims)
     return {"y": total}

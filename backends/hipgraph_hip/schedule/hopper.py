@@ -1,7 +1,7 @@
 """Scheduling a matmul on the Hopper loop."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 

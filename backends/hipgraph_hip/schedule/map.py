@@ -1,7 +1,6 @@
 """Scheduling a group that is all pointwise."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 from hipgraph_hip.arguments import Arguments
@@ -9,7 +8,7 @@ from hipgraph_hip.expression import write_expression
 from hipgraph_hip.fusion.axes import leaves
 from hipgraph_hip.fusion.group import Access, Group, Place
 from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
-from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
+from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.runtime.interface import Geometry
 from hipgraph_hip.schedule.space import Space, add_radices, coalesce, index_type, longest_run, widest_run
 from hipgraph_hip.target import Target

@@ -1,6 +1,5 @@
 """Scheduling a matmul on the portable loop."""
 
-from collections.abc import Callable
 from functools import partial
 
 from hipgraph.data_types import DataType
@@ -20,9 +19,7 @@ _MOST_EPILOGUE_BYTES = 128
 """Of loads for one run, which share the registers with the sums."""
 
 
-def portable_candidates(
-    gemm: Gemm, target: Target, instruction: Instruction, notes: tuple[str, ...]
-) -> Candidates:
+def portable_candidates(gemm: Gemm, target: Target, instruction: Instruction, notes: tuple[str, ...]) -> Candidates:
     is_vector = _is_vector(gemm, gemm.a) and _is_vector(gemm, gemm.b)
     if not is_vector:
         notes += ("an operand loads element by element, because its rows are not whole, aligned 16-byte runs",)
@@ -46,7 +43,9 @@ def _is_vector(gemm: Gemm, matrix: Matrix) -> bool:
             matrix.k_stride,
             min(length, _MOST_TRANSPOSED_ROWS),
         )
-    return along == 1 and extent % length == 0 and is_aligned(matrix.access.array, [across, *matrix.batch_strides], length)
+    return (
+        along == 1 and extent % length == 0 and is_aligned(matrix.access.array, [across, *matrix.batch_strides], length)
+    )
 
 
 def _width(gemm: Gemm) -> int:

@@ -117,7 +117,7 @@ def _largest_team(shape: _Shape) -> int:
 
 
 def _team(shape: _Shape, target: Target) -> int:
-    """As many threads as hold the row in a few runs each. A row that is only streamed needs no more than fill the GPU."""
+    """Enough threads to hold the row in a few runs each. One that is only streamed needs just enough for the GPU."""
     to_hold_it = _power_of_two(ceil_div(shape.runs_per_part, _RUNS))
     to_fill_the_gpu = _power_of_two(ceil_div(target.processors * _THREADS_PER_PROCESSOR, shape.rows))
     if not shape.is_read_once:
@@ -158,7 +158,9 @@ def _kernel(shape: _Shape, target: Target, team: int) -> Kernel:
     source = write_source(target, name, settings, arguments, expression, ["reduce"], prelude=["reduce_totals"])
     slots = threads // target.wave_size if shape.along_rows else threads * width * (team > 1)
     geometry = Geometry(ceil_div(shape.rows, threads // team), threads, slots * _LARGEST_TOTAL_BYTES)
-    method = f"{'row' if shape.along_rows else 'column'} reduction, {team} threads a row, {runs} x {width} elements each"
+    method = (
+        f"{'row' if shape.along_rows else 'column'} reduction, {team} threads a row, {runs} x {width} elements each"
+    )
     is_reread = not (is_resident or shape.is_read_once or group.parts)
     notes = ("it reads each row once for each pass, because a row does not fit in registers",) * is_reread
     return Kernel(name, source, geometry, arguments, method, notes)

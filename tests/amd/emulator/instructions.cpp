@@ -111,6 +111,7 @@ float hardware_reciprocal(float x) { return flushed(1 / flushed(x)); }
 #define AS_IN_C(name) UNARY(name, std::name(x))
 
 AS_IN_C(ceil)
+AS_IN_C(cos)
 AS_IN_C(erf)
 AS_IN_C(exp)
 AS_IN_C(expm1)
@@ -124,3 +125,5 @@ AS_IN_C(sqrt)
 AS_IN_C(tan)
 AS_IN_C(tanh)
 UNARY(rsqrt, 1 / std::sqrt(x))
+extern "C" float __ocml_pow_f32(float x, float y) { return std::pow(x, y); }
+extern "C" double __ocml_pow_f64(double x, double y) { return std::pow(x, y); }

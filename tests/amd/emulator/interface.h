@@ -33,6 +33,7 @@ void barrier();
 void wave_barrier();
 void fence(int order, const char* scope);
 
+int backward_permute(int byte_address, int word);
 void matrix_multiply(const MatrixOperands& operands);
 int dot4(bool a_is_signed, int a, bool b_is_signed, int b, int c, bool clamp);
 unsigned permute_bytes(unsigned high, unsigned low, unsigned selectors);

@@ -120,6 +120,19 @@ void wave_barrier() {
     ++running->wave_barriers_passed;
 }
 
+// ds_bpermute_b32: each lane takes the word of the lane that its address names. It orders no memory.
+int backward_permute(int byte_address, int word) {
+    static int offered[1024];
+    NOTE_SITE();
+    auto meet_wave = [] { running->operands = nullptr, wait(Status::at_wave_meeting); };
+    offered[running->index] = word;
+    meet_wave();
+    uint32_t width = launch->wave_size;
+    int taken = offered[running->index / width * width + uint32_t(byte_address) / 4 % width];
+    meet_wave();
+    return taken;
+}
+
 void fence(int order, const char* scope) {
     if (order != __ATOMIC_ACQUIRE && std::strcmp(scope, "wavefront") != 0) running->has_unfenced_access = false;
 }
