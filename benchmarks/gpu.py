@@ -12,36 +12,44 @@ import torch
 import hipgraph as hg
 from benchmarks.peers import peers
 from benchmarks.timing import input_sets, microseconds
-from benchmarks.workloads import WORKLOADS, Workload, build_graph
+from benchmarks.workloads import WORKLOADS, Workload, as_tuple, build_graph
 
+SUM_NOISE = {torch.float32: 2e-5, torch.bfloat16: 2e-3}
 NEARBY = 0.25
 MOST_ALIGNMENT = 64
 
 
 def check(workload: Workload, graph: hg.Graph, plan: hg.Plan, inputs: list[torch.Tensor]) -> None:
-    """Every element of a poisoned output must be within a rounding of float64, plus the noise of its sum."""
-    exact = workload.eager(*(array.double() for array in inputs))
-    result = torch.full(exact.shape, math.nan, dtype=workload.dtype, device="cuda")
-    plan.execute({**dict(zip(graph.inputs, inputs, strict=True)), graph.outputs[0]: result})
-    noise = 1e-5 if workload.dtype is torch.float32 else 1e-3
-    allowed = torch.finfo(workload.dtype).eps * exact.abs() + noise * 2 * exact.std()
-    wrong = int((~((result - exact).abs() <= allowed)).sum())
-    if wrong:
-        raise SystemExit(f"{workload.name}: {wrong:,} elements are wrong\n{plan.explain()}")
+    """Every element of a poisoned output must be within a rounding of a wider type's, plus the noise of its sum."""
+    results = [torch.empty_like(result).fill_(math.nan) for result in as_tuple(plan(*inputs))]
+    plan.execute(dict(zip((*graph.inputs, *graph.outputs), (*inputs, *results), strict=True)))
+    has_attention = any(node.op.title == "sdpa" for node in graph.nodes)
+    # In float64, PyTorch would hold all of attention's scores at once.
+    wide = torch.float32 if has_attention else torch.float64
+    epsilon = torch.finfo(workload.dtype).eps
+    for result, exact in zip(results, as_tuple(workload.eager(*(x.to(wide) for x in inputs))), strict=True):
+        # Attention rounds its probabilities, so each row has noise at the scale of its own largest value.
+        noise = (
+            epsilon * exact.abs().amax(-1, keepdim=True) if has_attention else SUM_NOISE[workload.dtype] * exact.std()
+        )
+        wrong = int((~((result - exact).abs() <= epsilon * exact.abs() + noise)).sum())
+        if wrong:
+            raise SystemExit(f"{workload.name}: {wrong:,} elements are wrong\n{plan.explain()}")
 
 
-def nearby(sizes: tuple[int, ...], numbers: random.Random) -> tuple[int, ...]:
+def nearby(workload: Workload, numbers: random.Random) -> tuple[int, ...]:
     """Other sizes of the same alignment."""
 
     def near(size: int) -> int:
         choices = range(math.ceil(size * (1 - NEARBY)), int(size * (1 + NEARBY)) + 1)
         return numbers.choice([n for n in choices if math.gcd(n, MOST_ALIGNMENT) == math.gcd(size, MOST_ALIGNMENT)])
 
-    return tuple(map(near, sizes))
+    free = len(workload.sizes) - workload.fixed_sizes
+    return (*map(near, workload.sizes[:free]), *workload.sizes[free:])
 
 
 def measure(workload: Workload, sizes: tuple[int, ...], options: argparse.Namespace) -> list[str]:
-    sets = input_sets(workload.shapes(*sizes), workload.dtype)
+    sets = input_sets(workload.shapes(*sizes), workload.dtype, is_channels_last=workload.is_channels_last)
     graph = build_graph(workload, sets[0])
     plan = graph.compile(options.backend, autotune=options.autotune)
     check(workload, graph, plan, sets[0])
@@ -71,11 +79,12 @@ def main() -> None:
     if unknown := set(options.workloads) - by_name.keys():
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
 
+    torch.backends.cudnn.benchmark = True
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
     print("| Workload | Sizes | hipgraph µs | Peers µs | Ratio | Targets | Workspace MB |\n" + "|---" * 7 + "|")
     for name in options.workloads or by_name:
         workload, numbers = by_name[name], random.Random(name)
-        for sizes in [nearby(workload.sizes, numbers) for _ in range(options.nearby)] or [workload.sizes]:
+        for sizes in [nearby(workload, numbers) for _ in range(options.nearby)] or [workload.sizes]:
             print(f"| {' | '.join(measure(workload, sizes, options))} |", flush=True)
 
 

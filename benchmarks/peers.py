@@ -19,11 +19,9 @@ CUDNN_METHODS = {
 
 
 def peers(workload: Workload, graph: hg.Graph, *, with_inductor: bool) -> dict[str, Callable[..., torch.Tensor]]:
-    if workload.is_plain_matmul:
-        return {"cuBLAS": workload.eager}
-    found = {"eager": workload.eager}
-    if workload.cublaslt:
-        found["cuBLASLt"] = workload.cublaslt
+    if workload.is_one_call:
+        return dict(workload.libraries)
+    found = {"eager": workload.eager, **workload.libraries}
     matmuls = sum(node.op.title == "matmul" for node in graph.nodes)
     if matmuls == 1 and importlib.util.find_spec("cudnn"):
         found["cuDNN"] = with_cudnn(graph)

@@ -16,11 +16,16 @@ PAUSE_SECONDS = 0.02
 Inputs = Sequence[torch.Tensor]
 
 
-def input_sets(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> list[Inputs]:
+def input_sets(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, *, is_channels_last: bool) -> list[Inputs]:
     """Enough random sets that a call does not find its inputs in the cache."""
     size = sum(map(math.prod, shapes)) * dtype.itemsize
     count = min(MOST_INPUT_SETS, int(LEAST_BYTES // size) + 1)
-    return [[torch.randn(shape, dtype=dtype, device="cuda") for shape in shapes] for _ in range(count)]
+
+    def random(shape: tuple[int, ...]) -> torch.Tensor:
+        array = torch.randn(shape, dtype=dtype, device="cuda")
+        return array.contiguous(memory_format=torch.channels_last) if is_channels_last and array.ndim == 4 else array
+
+    return [[*map(random, shapes)] for _ in range(count)]
 
 
 def microseconds(contestants: Mapping[str, Callable[..., object]], sets: Sequence[Inputs]) -> dict[str, float]:

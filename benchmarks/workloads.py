@@ -1,10 +1,11 @@
 """The GPU workloads: each as a hipgraph graph and as PyTorch code, with the ratios that it should reach."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hipgraph as hg
 
@@ -15,14 +16,18 @@ class Workload:
     sizes: tuple[int, ...]
     shapes: Callable[..., list[tuple[int, ...]]]
     """From the sizes to the inputs' shapes."""
-    build: Callable[..., hg.Tensor]
-    eager: Callable[..., torch.Tensor]
+    build: Callable[..., hg.Tensor | tuple[hg.Tensor, ...]]
+    eager: Callable[..., torch.Tensor | tuple[torch.Tensor, ...]]
     first_bar: float
     tuned_bar: float
-    cublaslt: Callable[..., torch.Tensor] | None = None
-    """The same through one of cuBLASLt's own epilogues, if it has one for this."""
-    is_plain_matmul: bool = False
+    libraries: Mapping[str, Callable[..., torch.Tensor]] = field(default_factory=dict)
+    """The same through one call of a vendor's library."""
+    is_one_call: bool = False
+    """Whether those leave nothing to fuse, so that eager PyTorch and Inductor would only repeat them."""
     dtype: torch.dtype = torch.bfloat16
+    is_channels_last: bool = False
+    fixed_sizes: int = 0
+    """How many of the last sizes define the workload, as a head size does, and stay in nearby shapes."""
 
 
 def linear(m, k, n):
@@ -35,7 +40,30 @@ def biased(full_sized_inputs):
 
 def gemm(name, sizes, first_bar, tuned_bar, dtype=torch.bfloat16):
     build, eager = (lambda g, x, w: x @ w.T), functional.linear
-    return Workload(name, sizes, linear, build, eager, first_bar, tuned_bar, is_plain_matmul=True, dtype=dtype)
+    return Workload(name, sizes, linear, build, eager, first_bar, tuned_bar, {"cuBLAS": eager}, True, dtype)
+
+
+def attention(name, sizes, shapes, first_bar, tuned_bar, *, fixed_sizes=1, causal=False):
+    def eager(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+
+    def only(backend):
+        def call(q, k, v):
+            with sdpa_kernel(backend):
+                return eager(q, k, v)
+
+        return call
+
+    def build(g, q, k, v):
+        return g.sdpa(q, k, v, causal=causal)
+
+    libraries = {"cuDNN": only(SDPBackend.CUDNN_ATTENTION), "FlashAttention-2": only(SDPBackend.FLASH_ATTENTION)}
+    return Workload(name, sizes, shapes, build, eager, first_bar, tuned_bar, libraries, True, fixed_sizes=fixed_sizes)
+
+
+def add_rmsnorm(rmsnorm, x, r, scale):
+    h = x + r
+    return h, rmsnorm(h, scale)
 
 
 WORKLOADS = [
@@ -51,7 +79,8 @@ WORKLOADS = [
         torch.bmm,
         0.80,
         1.00,
-        is_plain_matmul=True,
+        libraries={"cuBLAS": torch.bmm},
+        is_one_call=True,
     ),
     gemm("decode", (16, 4096, 14336), 0.80, 1.02),
     Workload(
@@ -71,7 +100,7 @@ WORKLOADS = [
         lambda x, w, b: functional.gelu(functional.linear(x, w, b), approximate="tanh"),
         0.90,
         1.08,
-        cublaslt=lambda x, w, b: torch._addmm_activation(b, x, w.T, use_gelu=True),
+        libraries={"cuBLASLt": lambda x, w, b: torch._addmm_activation(b, x, w.T, use_gelu=True)},
     ),
     Workload(
         "bias_residual",
@@ -118,10 +147,57 @@ WORKLOADS = [
         0.92,
         1.00,
     ),
+    Workload(
+        "add_rmsnorm",
+        (16384, 4096),
+        lambda m, n: [(m, n), (m, n), (n,)],
+        lambda g, *inputs: add_rmsnorm(g.rmsnorm, *inputs),
+        lambda *inputs: add_rmsnorm(lambda h, scale: functional.rms_norm(h, scale.shape, scale, 1e-5), *inputs),
+        0.92,
+        1.00,
+    ),
+    Workload(
+        "layernorm",
+        (65536, 768),
+        lambda m, n: [(m, n), (n,), (n,)],
+        lambda g, x, scale, bias: g.layernorm(x, scale, bias),
+        lambda x, scale, bias: functional.layer_norm(x, scale.shape, scale, bias),
+        0.90,
+        1.00,
+    ),
+    Workload(
+        "softmax", (4096, 32768), lambda m, n: [(m, n)], lambda g, x: g.softmax(x), lambda x: x.softmax(-1), 1.00, 1.30
+    ),
+    attention("attn_causal", (4, 32, 4096, 128), lambda *dims: [dims] * 3, 0.70, 0.95, causal=True),
+    attention("attn_bert", (32, 12, 512, 64), lambda *dims: [dims] * 3, 0.70, 1.00),
+    attention(
+        "attn_decode",
+        (16, 4096, 32, 8, 128),
+        lambda b, keys, heads, kv_heads, d: [(b, heads, 1, d), *[(b, kv_heads, keys, d)] * 2],
+        0.80,
+        0.98,
+        fixed_sizes=3,
+    ),
+    Workload(
+        "conv_relu",
+        (128, 28, 128, 128),
+        lambda n, side, c, k: [(n, c, side, side), (k, c, 3, 3), (k,)],
+        lambda g, x, w, b: g.relu(g.conv_fprop(x, w, padding=1) + g.reshape(b, (-1, 1, 1))),
+        lambda x, w, b: functional.conv2d(x, w, b, padding=1).relu(),
+        0.60,
+        0.90,
+        libraries={"cuDNN": lambda x, w, b: torch.cudnn_convolution_relu(x, w, b, (1, 1), (1, 1), (1, 1), 1)},
+        is_channels_last=True,
+    ),
 ]
 
 
 def build_graph(workload: Workload, inputs: list[torch.Tensor]) -> hg.Graph:
     graph = hg.Graph(workload.name)
-    graph.output(workload.build(graph, *map(graph.tensor_like, inputs)))
+    for result in as_tuple(workload.build(graph, *map(graph.tensor_like, inputs))):
+        graph.output(result)
     return graph
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
