@@ -89,6 +89,8 @@ class Graph(Functions, Movement, Norms, Reductions, Attention, SlidingWindows):
         """Marks a result and returns its tensor. Other consumers of `t` see it unrounded."""
         draft = self._draft
         with draft.step(node_label("output", name)):
+            if draft.own(t).ragged:
+                raise GraphError(f"only attention takes a ragged tensor, got {t!r}")
             # The first output of an intermediate takes over its name and uid, so that `t` binds it too.
             inherits = draft.own(t).is_virtual and t not in draft.marks.values()
             if inherits and uid is None and not draft.is_taken(t.uid):

@@ -62,7 +62,7 @@ def _checked(tensor: Tensor, entry: Any) -> Any:
     if tensor.is_runtime_scalar:
         return check_scalar(tensor, array)
     check_array(tensor, array, HOST)
-    return array.reshape(tensor.dims)
+    return array if tensor.ragged else array.reshape(tensor.dims)
 
 
 def _listed(keys: Iterable[str]) -> str:

@@ -44,7 +44,7 @@ def _check_flat(tensor: Tensor, found: Description, is_output: bool) -> None:
     """The offsets are not looked at: backends keep every access within the array's real length."""
     (most,) = tensor.dims
     least = most if is_output else 1
-    if len(found.dims) != 1 or not layout.same_layout(found.dims, found.strides, (1,)):
+    if len(found.dims) != 1 or (found.dims[0] > 1 and found.strides != (1,)):
         raise BindingError(
             f"a ragged tensor takes a flat contiguous array, got dims {list(found.dims)} "
             f"with strides {list(found.strides)}; pass packed.reshape(-1)"

@@ -11,16 +11,32 @@ from collections.abc import Sequence
 import numpy as np
 
 from hipgraph.agreement import Bounds
-from hipgraph.ops import Cos, Cumsum, Indexing, Matmul, Node, Pointwise, Pow, Reduction, View
+from hipgraph.ops import (
+    Convolution,
+    Cos,
+    Cumsum,
+    Indexing,
+    Matmul,
+    Node,
+    Pointwise,
+    Pooling,
+    Pow,
+    Reduction,
+    Sdpa,
+    View,
+)
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
+from hipgraph_numpy.bounds.attention import attention_bounds
+from hipgraph_numpy.bounds.convolution import convolution_bounds
 from hipgraph_numpy.bounds.functions import function_bounds
 from hipgraph_numpy.bounds.indexing import indexing_bounds
 from hipgraph_numpy.bounds.matmul import matmul_bounds
 from hipgraph_numpy.bounds.norms import without_norms
 from hipgraph_numpy.bounds.pointwise import pointwise_bounds
+from hipgraph_numpy.bounds.pooling import pooling_bounds
 from hipgraph_numpy.bounds.reduction import cumsum_bounds, reduction_bounds
-from hipgraph_numpy.bounds.trials import Trials, tried
+from hipgraph_numpy.bounds.trials import MATRIX_PRODUCTS, Trials, tried
 from hipgraph_numpy.conversion import Array
 from hipgraph_numpy.evaluation import evaluate
 from hipgraph_numpy.steps import constants, dead_after
@@ -40,12 +56,13 @@ def output_bounds(program: Program, inputs: Sequence[Array], *, tf32: bool) -> l
     with np.errstate(all="ignore"):
         for position, node in enumerate(program.live_nodes):
             rule = functools.partial(_node_bounds, tf32=tf32, is_coarse=node.result not in precise)
-            bounds = rule(node, [known[tensor] for tensor in node.operands])
+            known |= rule(node, [known[tensor] for tensor in node.operands])
+            bounds = known[node.result]
             if bounds.is_exact:
                 trials[node.result] = Trials(bounds.low)
             elif all(x in trials for x in node.operands) and node.result.element_count <= most_tried:
-                bounds, trials[node.result] = tried(node, [trials[x] for x in node.operands], bounds, rule, random)
-            known[node.result] = bounds
+                operands = [trials[x] for x in node.operands]
+                known[node.result], trials[node.result] = tried(node, operands, bounds, rule, random)
             for tensor in dead[position]:
                 trials.pop(tensor, None)
                 if tensor.is_virtual:
@@ -53,12 +70,26 @@ def output_bounds(program: Program, inputs: Sequence[Array], *, tf32: bool) -> l
     return [known[tensor] for tensor in program.outputs]
 
 
-def _node_bounds(node: Node, operands: Sequence[Bounds], *, tf32: bool, is_coarse: bool) -> Bounds:
+def _node_bounds(node: Node, operands: Sequence[Bounds], *, tf32: bool, is_coarse: bool) -> dict[Tensor, Bounds]:
+    match node.op:
+        case Sdpa():
+            by_port = attention_bounds(node, node.by_port(operands), tf32=tf32)
+        case Pooling():
+            by_port = pooling_bounds(node, operands[0])
+        case _:
+            return {node.result: _result_bounds(node, operands, tf32=tf32, is_coarse=is_coarse)}
+    return {tensor: by_port[port] for port, tensor in node.outputs.items()}
+
+
+def _result_bounds(node: Node, operands: Sequence[Bounds], *, tf32: bool, is_coarse: bool) -> Bounds:
+    """Of an op that has one output."""
     match node.op:
         case View():
             bounds = operands[0].rearranged(lambda array: evaluate(node, [array], node.arithmetic_type))
         case Matmul():
             bounds = matmul_bounds(node, operands[0], operands[1], tf32=tf32)
+        case Convolution():
+            bounds = convolution_bounds(node, operands[0], operands[1], tf32=tf32)
         case Pointwise():
             bounds = pointwise_bounds(node, operands, is_coarse=is_coarse)
         case Cos() | Pow():
@@ -76,7 +107,7 @@ def _feeding_wide_outputs(program: Program) -> set[Tensor]:
     """The tensors that some output of more than 16 bits depends on. Only the rest may be coarsely approximated."""
     precise = {tensor for tensor in program.outputs if tensor.data_type.size > 2}
     for node in reversed(program.live_nodes):
-        if node.result in precise:
+        if not precise.isdisjoint(node.outputs.values()):
             precise.update(node.operands)
     return precise
 
@@ -85,9 +116,9 @@ def _chains_matmuls(program: Program) -> bool:
     """Whether a matmul depends on another. Without that, intervals alone are narrow enough."""
     after_matmul: set[Tensor] = set()
     for node in program.live_nodes:
-        is_matmul, follows_one = isinstance(node.op, Matmul), not after_matmul.isdisjoint(node.operands)
+        is_matmul, follows_one = isinstance(node.op, MATRIX_PRODUCTS), not after_matmul.isdisjoint(node.operands)
         if is_matmul and follows_one:
             return True
         if is_matmul or follows_one:
-            after_matmul.add(node.result)
+            after_matmul.update(node.outputs.values())
     return False

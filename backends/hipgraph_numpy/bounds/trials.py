@@ -12,14 +12,16 @@ import numpy as np
 
 from hipgraph.agreement import Bounds
 from hipgraph.data_types import DataType
-from hipgraph.ops import Indexing, Matmul, Node, Pointwise, Reduction, ReductionMode, View
+from hipgraph.ops import Convolution, Indexing, Matmul, Node, Pointwise, Reduction, ReductionMode, Sdpa, View
 from hipgraph.ops import PointwiseMode as Mode
+from hipgraph.tensor import Tensor
 from hipgraph_numpy.bounds.coins import TRIALS, tossed
 from hipgraph_numpy.bounds.intervals import converted
 from hipgraph_numpy.conversion import Array, convert
-from hipgraph_numpy.evaluation import evaluate, reference_arithmetic
+from hipgraph_numpy.evaluation import evaluate_all, reference_arithmetic
 
-Rule: TypeAlias = Callable[[Node, Sequence[Bounds]], Bounds]
+Rule: TypeAlias = Callable[[Node, Sequence[Bounds]], dict[Tensor, Bounds]]
+MATRIX_PRODUCTS = (Matmul, Convolution, Sdpa)
 
 # In standard deviations. One more normal value lies further than this from 32 others less than once in 10^10 times.
 _SAFETY = 10
@@ -48,18 +50,18 @@ def tried(
     """The node's `bounds`, narrowed if it combines errors, and its trials. `rule` gives the bounds of any node."""
     data_type = node.result.data_type
     if isinstance(node.op, View | Indexing):
-        reference = evaluate(node, [x.reference for x in operands], node.arithmetic_type)
+        reference = _result(node, [x.reference for x in operands], node.arithmetic_type)
         return bounds, Trials(reference, _evaluated(node, operands))
     if not (data_type.is_floating and node.arithmetic_type.is_floating):
-        reference = evaluate(node, [x.reference for x in operands], reference_arithmetic(node))
+        reference = _result(node, [x.reference for x in operands], reference_arithmetic(node))
         values = _evaluated(node, operands)
         is_missed = (bounds.low != bounds.high) & (values == values[0]).all(axis=0)
         values = np.where(is_missed, np.where(tossed(reference, random) > 0, bounds.high, bounds.low), values)
         return bounds, Trials(reference, values.astype(np.float64) if data_type.is_floating else values)
 
     unrounded = _unrounded(node)
-    exact = evaluate(unrounded, [x.reference for x in operands], DataType.DOUBLE)
-    own = rule(unrounded, [Bounds.exactly(x.reference) for x in operands])
+    exact = _result(unrounded, [x.reference for x in operands], DataType.DOUBLE)
+    own = rule(unrounded, [Bounds.exactly(x.reference) for x in operands])[unrounded.result]
     values = _evaluated(unrounded, operands)
     values += tossed(exact, random) * np.where(own.low < own.high, (own.high - own.low) / 2, 0)
     if _combines_errors(node):
@@ -67,6 +69,11 @@ def tried(
     values[...] = convert(values, data_type)
     _cover(values, converted(bounds, DataType.DOUBLE), exact, random)
     return bounds, Trials(convert(exact, data_type), values)
+
+
+def _result(node: Node, operands: Sequence[Array], arithmetic: DataType) -> Array:
+    """Only a node's main output has trials."""
+    return evaluate_all(node, operands, arithmetic)[node.result]
 
 
 def _unrounded(node: Node) -> Node:
@@ -78,7 +85,7 @@ def _combines_errors(node: Node) -> bool:
     """Only ops without steps may be narrowed: trials can miss a step, which an interval never does."""
     if isinstance(node.op, Reduction):
         return node.op.mode in (ReductionMode.ADD, ReductionMode.AVG)
-    return isinstance(node.op, Matmul) or (
+    return isinstance(node.op, MATRIX_PRODUCTS) or (
         isinstance(node.op, Pointwise) and node.op.mode in (Mode.ADD, Mode.SUB, Mode.MUL)
     )
 
@@ -88,7 +95,7 @@ def _evaluated(node: Node, operands: Sequence[Trials]) -> Array:
     values = np.empty((TRIALS, *result.dims), np.float64 if result.data_type.is_floating else result.data_type.numpy)
     columns = [x.each(arithmetic if isinstance(node.op, Matmul) else None) for x in operands]
     for trial, *arrays in zip(values, *columns, strict=True):
-        trial[...] = evaluate(node, arrays, arithmetic)
+        trial[...] = _result(node, arrays, arithmetic)
     return values
 
 
