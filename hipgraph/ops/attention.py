@@ -76,7 +76,7 @@ class Band(NamedTuple):
 class Sdpa(Op):
     """o = softmax(scale * q @ k.mT + attn_mask + ALiBi, over the kept keys) @ v.
 
-    q is [B, Hq, Sq, D], k [B, Hk, Skv, D], v [B, Hv, Skv, Dv] and o [B, Hq, Sq, Dv], of any floating types.
+    q is [B, Hq, Sq, D], k [B, Hk, Skv, D], v [B, Hv, Skv, Dv], of any floating types; o is [B, Hq, Sq, Dv], of any type.
     Query head h reads head h // (Hq / Hk) of k, and of v likewise. Backends use the methods, not the fields.
 
     - `attn_mask` is floating and broadcasts to [B, Hq, Sq, Skv]. ALiBi adds slope * (j - d), with d as in `Band`.
@@ -176,8 +176,10 @@ class Sdpa(Op):
         _check_cache(node, "v", sizes, sizes.value_size)
         _check_options(node, sizes)
         _check_ragged(node, sizes)
-        for port, tensor in node.outputs.items():
-            _expect(port, tensor, sizes.of_result if port == "o" else sizes.of_statistics)
+        _expect("o", node.result, sizes.of_result, node.result.data_type)
+        for port in STATISTICS:
+            if port in node.outputs:
+                _expect(port, node.outputs[port], sizes.of_statistics)
 
     @staticmethod
     def check_operand(port: str, tensor: Tensor) -> None:
