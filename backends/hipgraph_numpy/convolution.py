@@ -35,7 +35,7 @@ class Geometry:
         self._depth = math.prod(self._filter_dims[1:])
 
     def filters(self, w: Array) -> Array:
-        oriented = np.flip(w, range(2, w.ndim)) if self._op.flips_filter else w
+        oriented = np.flip(w, tuple(range(2, w.ndim))) if self._op.flips_filter else w
         return oriented.reshape(1, self._groups, -1, self._depth)
 
     def windows(self, x: Array) -> Array:
@@ -60,6 +60,5 @@ class Geometry:
 def sliding_windows(padded: Array, taps: Dims, stride: tuple[int, ...], dilation: tuple[int, ...]) -> Array:
     """A view of [N, C, positions..., taps...]."""
     extents = tuple((count - 1) * step + 1 for count, step in zip(taps, dilation, strict=True))
-    dense = sliding_window_view(padded, extents, tuple(range(2, padded.ndim)))  # type: ignore[call-overload]
-    windows: Array = dense[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]
-    return windows
+    dense = sliding_window_view(padded, extents, tuple(range(2, padded.ndim)))
+    return dense[tuple(slice(None, None, step) for step in (1, 1, *stride, *dilation))]

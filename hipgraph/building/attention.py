@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 from hipgraph import layout
 from hipgraph.building import arguments
@@ -126,7 +126,7 @@ class Attention(Operations):
             dims = (batch, heads, queries, v.padded_dims[3])
             strides = layout.dense_like(dims, q.ragged.strides if q.ragged else q.strides)
             own = SdpaOptions.__annotations__.keys() - NodeOptions.__annotations__.keys()
-            shared = {key: value for key, value in options.items() if key not in own}
+            shared: Any = {key: value for key, value in options.items() if key not in own}
             outputs = {"o": self._result(dims, strides, compute, natural, shared)}
             exact = DataType.DOUBLE if compute is DataType.DOUBLE else DataType.FLOAT
             for port in STATISTICS[: {False: 0, True: 1, "all": 3}[stats]]:

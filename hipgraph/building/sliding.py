@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Literal, TypeAlias, TypeVar, Unpack, overload
+from typing import Any, Literal, TypeAlias, TypeVar, Unpack, overload
 
 from hipgraph import layout
 from hipgraph.building import arguments
@@ -147,7 +147,7 @@ class SlidingWindows(Operations):
             compute = arguments.optional_type(options.get("compute_data_type")) or types.compute(
                 [x], has_integer_form=op.is_max
             )
-            shared = {key: value for key, value in options.items() if key not in ("stride", "padding")}
+            shared: Any = {key: value for key, value in options.items() if key not in ("stride", "padding")}
             outputs = {"y": self._result(dims, strides, compute, types.natural_result(compute, [x]), shared)}
             if has_index:
                 outputs["index"] = draft.add_tensor(op.index_type(x), dims, strides, is_virtual=True)

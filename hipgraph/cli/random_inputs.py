@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hipgraph.arrays.numpy_arrays import empty
 from hipgraph.data_types import DataType
 from hipgraph.graph import Graph
-from hipgraph.ops import Matmul, Node, Pointwise, View
+from hipgraph.ops import Convolution, Matmul, Node, Pointwise, Sdpa, View
 from hipgraph.ops import PointwiseMode as Mode
 from hipgraph.tensor import Tensor
 
@@ -22,6 +22,8 @@ class _Role(NamedTuple):
     floats: tuple[float, float] | None
     """The range of a floating type, or None for whole numbers."""
     integers: tuple[int, int] = (-4, 4)
+    step: int = 0
+    """If set, nothing is drawn: the values count up from 0 by this much."""
 
 
 _ANY = _Role(0, (-1.0, 1.0))
@@ -66,19 +68,45 @@ def _operand_roles(node: Node, result_role: _Role) -> Iterator[tuple[Tensor, _Ro
             yield from ((operand, _POSITIVE) for operand in node.operands)
         case Matmul():
             yield node.inputs["b"], _weight(node.inputs["b"].dims[-2])
+        case Convolution():
+            yield node.inputs["w"], _weight(math.prod(node.inputs["w"].dims[1:]))
+        case Sdpa() as op:
+            yield from _attention_roles(op, node)
         case Pointwise(mode=mode):
             yield from zip(node.operands, _OPERAND_ROLES.get(mode, ()), strict=False)
             if result_role is _POSITIVE and mode in _POSITIVE_IF_OPERANDS_ARE:
                 yield from ((operand, _POSITIVE) for operand in node.op.data_operands(node.operands))
 
 
+def _attention_roles(op: Sdpa, node: Node) -> Iterator[tuple[Tensor, _Role]]:
+    sizes, tensors = op.sizes(node), {**node.inputs, **node.outputs}
+    ranges = {
+        "seq_len_q": (1, sizes.queries),
+        "seq_len_kv": (1, sizes.keys),
+        "page_table_k": (0, tensors["k"].dims[0] - 1),
+        "page_table_v": (0, tensors["v"].dims[0] - 1),
+        "block_mask": (0, 255),
+    }
+    # Small queries would average v to nearly 0, where a fault hides among the roundings.
+    yield tensors["q"], _Role(1, (-6.0, 6.0))
+    for port, tensor in tensors.items():
+        if port in ranges:
+            yield tensor, _Role(9, None, ranges[port])
+        if tensor.ragged:
+            step = max(1, tensor.ragged.capacity // sizes.batch // tensor.ragged.multiplier)
+            yield tensors[f"{port}_offsets"], _Role(9, None, step=step)
+
+
 def _draw(tensor: Tensor, role: _Role, generator: np.random.Generator) -> NDArray[Any]:
     array = empty(tensor)
+    if role.step:
+        array[...] = role.step * np.arange(array.size).reshape(array.shape)
+        return array
     if tensor.data_type.is_floating and role.floats:
         array[...] = generator.uniform(*role.floats, tensor.dims)
         return array
     low, high = role.integers
     if tensor.data_type.numpy.kind in "ub":
         low, high = max(low, 0), 1 if tensor.data_type is DataType.BOOLEAN else high
-    array[...] = generator.integers(low, high, tensor.dims, np.int8, endpoint=True)
+    array[...] = generator.integers(low, high, tensor.dims, endpoint=True)
     return array

@@ -105,7 +105,7 @@ class _Rule:
         largest_key = _by_query_head(self._key_reach.max((2, 3), keepdims=True), sizes.query_heads)
         largest_score = self._q.reach.sum(3, keepdims=True) * largest_key * np.maximum(self._scale.reach.item(), 1)
         self.wild_rows = ~(largest_score < float(self._limits.max) / 2)
-        self.wild_columns = _by_query_head(~(self._value_reach < most).all(2, keepdims=True), sizes.query_heads)
+        self.wild_columns = _by_query_head(~(self._value_reach.max(2, keepdims=True) < most), sizes.query_heads)
         if self._bias:
             is_wild = ~(self._bias.high < np.inf) | self._bias.may_be_nan
             self.wild_rows = self.wild_rows | is_wild.any(-1, keepdims=True)
@@ -143,7 +143,7 @@ class _Rule:
 
     def _logits(self, block: Block) -> tuple[Array, Array]:
         """Each logit and its error."""
-        q = _Ball(*(x if x is None else block.of_rows(x) for x in self._q))
+        q = _Ball(block.of_rows(self._q.centre), None if self._q.radius is None else block.of_rows(self._q.radius))
         logits = product(q.centre, block.of_keys(self._k.centre).swapaxes(2, 3))
         q_error = self._product_error * q.reach + (0 if q.radius is None else q.radius)
         errors = product(q_error, block.of_keys(self._key_reach).swapaxes(2, 3))
