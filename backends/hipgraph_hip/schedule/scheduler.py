@@ -8,9 +8,10 @@ from hipgraph import ops
 from hipgraph.ops import Node, Op
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
+from hipgraph_hip.lowering.attention_shape import SplitSdpa
 from hipgraph_hip.memory import Array
 from hipgraph_hip.policy import Policy
-from hipgraph_hip.schedule import matmul
+from hipgraph_hip.schedule import attention, matmul
 from hipgraph_hip.schedule.map import map_candidates
 from hipgraph_hip.schedule.reduce import reduce_candidates
 
@@ -25,6 +26,8 @@ class _Family(Protocol):
 
 _PRODUCTS: dict[type[Op], _Family] = {
     ops.Matmul: matmul,
+    ops.Sdpa: attention,
+    SplitSdpa: attention,
 }
 
 

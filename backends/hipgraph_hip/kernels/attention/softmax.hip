@@ -1,0 +1,83 @@
+// What both attention loops share, second part: from a row's products to its logits, and finishing the row.
+
+// Logits are kept in base 2, which saves a multiply for each. Not with a bias: masks are often the lowest finite
+// number, which would overflow.
+constexpr bool IS_BASE_2 = is_same<Accumulator, float> && !HAS_ATTN_MASK;
+constexpr double LOG2_E = 1.4426950408889634, LOGIT_UNIT = IS_BASE_2 ? LOG2_E : 1.0;
+
+DEVICE float weight_of(float logit) { return math::fast_exp2(IS_BASE_2 ? logit : logit * float(LOG2_E)); }
+DEVICE double weight_of(double logit) { return math::exp(logit); }
+
+// What to subtract from a row's logits, given the largest. While all are masked, that must not make a NaN.
+DEVICE Accumulator shift_for(Accumulator largest) { return largest == -infinity() ? 0 : largest; }
+
+template <class T>
+DEVICE Accumulator read_one(const T* address) {
+  Run<T, 1> element;
+  element.load(address);
+  return element[0];
+}
+
+// What turns a product of a query and a key into a logit. It may be negative or zero.
+DEVICE Accumulator logit_scale(const Arguments& args) {
+  return (HAS_SCALE ? read_one(args.scale) : Accumulator(args.scale_value)) * Accumulator(LOGIT_UNIT);
+}
+
+// Head h has 2^(-8 (h + 1) / n), for n the largest power of two among the heads. Any others fall in between.
+DEVICE Accumulator alibi_slope(const Arguments& args, Index head) {
+  const Index n = args.alibi_heads, steps = head < n ? 2 * (head + 1) : 2 * (head - n) + 1;
+  return math::pow(Accumulator(2), Accumulator(-4 * steps) / Accumulator(n));
+}
+
+// How a row's sums of weighted values become its result.
+struct Normalizer {
+  Accumulator factor;
+  bool is_empty;
+
+  DEVICE Accumulator operator()(Accumulator sum) const { return is_empty ? 0 : sum * factor; }
+};
+
+// One row of a plane. It may lie past the last.
+struct Row {
+  const Arguments& args;
+  const Work& work;
+  const Index row;
+
+  DEVICE Keys keys() const { return work.keys_of(args, row); }
+
+  // The scaled product, plus the bias and ALiBi. Masking is the caller's: to -infinity, outside `keys`.
+  // `slope` is `alibi_slope` of the row's head.
+  DEVICE Accumulator logit(Accumulator product, Index key, Accumulator scale, Accumulator slope) const {
+    Accumulator logit = product * scale;
+    if constexpr (HAS_ATTN_MASK) {
+      const Index* strides = args.attn_mask_strides;
+      const Index query = smaller(work.query(row), args.queries - 1);
+      const Index start = work.batch * strides[0] + work.head(row) * strides[1] + query * strides[2];
+      logit += read_one(args.attn_mask + (start + smaller(key, args.keys - 1) * strides[3]));
+    }
+    if constexpr (HAS_ALIBI) logit += slope * Accumulator(LOGIT_UNIT) * Accumulator(key - work.diagonal(row));
+    return logit;
+  }
+
+  // `total` is the whole row's sum of weight_of(logit - shift_for(largest)). Of the lanes that share the row,
+  // one `writes_stats`.
+  DEVICE Normalizer finish(Accumulator largest, Accumulator total, bool writes_stats) const {
+    const bool is_padding = row >= work.end_row(), is_empty = is_padding || total == 0;
+    Accumulator rescale = 1;
+    if (HAS_SINK_TOKEN && work.part == 0) {
+      const Index head = work.head(row);
+      const Accumulator sink = read_one(args.sink_token + head * args.sink_token_strides[1]) * Accumulator(LOGIT_UNIT);
+      const Accumulator with_sink = larger(largest, sink);
+      rescale = weight_of(largest - shift_for(with_sink));
+      total = total * rescale + weight_of(sink - shift_for(with_sink));
+      largest = with_sink;
+    }
+    if (HAS_STATS && writes_stats && row < args.m) {
+      const Index* strides = args.stats_strides;
+      const Index offset = work.batch * strides[0] + work.head(row) * strides[1] + work.query(row) * strides[2];
+      const Accumulator stats = is_padding ? -infinity() : largest * Accumulator(1 / LOGIT_UNIT) + math::log(total);
+      store_one(args.stats + (work.part * args.stats_part_stride + offset), convert<Stats>(stats));
+    }
+    return {rescale / total, is_empty};
+  }
+};

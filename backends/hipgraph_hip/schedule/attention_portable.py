@@ -1,0 +1,151 @@
+"""Scheduling attention on the portable loop."""
+
+from functools import partial
+from typing import NamedTuple
+
+from hipgraph.data_types import DataType
+from hipgraph_hip.arguments import Arguments
+from hipgraph_hip.expression import C_TYPES, write_expression
+from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
+from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
+from hipgraph_hip.runtime.interface import Geometry
+from hipgraph_hip.schedule.flash import SHARED_FILES, Flash, Settings
+from hipgraph_hip.schedule.portable_tiles import FMA, MFMA, MMA_SYNC, ROW_BYTES, Instruction
+from hipgraph_hip.schedule.space import is_aligned, longest_run
+from hipgraph_hip.target import Target
+
+_WIDEST_RUN = 8
+_MOST_THREADS = 256
+_MOST_HELD_PANELS = 2
+"""Queries of up to this many panels fit in registers."""
+
+
+class Tile(NamedTuple):
+    waves: int
+    wave_rows: int
+    holds_queries: bool
+    """In registers, rather than in shared memory."""
+    blocks_per_processor: int = 1
+
+    @property
+    def rows(self) -> int:
+        return self.waves * self.wave_rows
+
+
+def portable_candidates(flash: Flash, target: Target, instruction: Instruction, notes: tuple[str, ...]) -> Candidates:
+    if not all(_has_runs(flash, port) for port in "kv"):
+        notes += ("keys or values load element by element, because their rows are not aligned 16-byte runs",)
+    tiles = [
+        tile
+        for tile in _tiles(flash, target, instruction)
+        if _shared_memory(flash, target, instruction, tile, shares_buffer=True) <= target.shared_memory
+    ]
+
+    def is_wasteful(tile: Tile) -> bool:
+        return flash.m <= tile.rows // 2 or flash.tile_count(tile.rows) < target.processors
+
+    ordered = [tile for tile in tiles if not is_wasteful(tile)] + [tile for tile in tiles[::-1] if is_wasteful(tile)]
+    return [partial(_kernel, flash, target, instruction, tile, notes) for tile in ordered]
+
+
+def _tiles(flash: Flash, target: Target, instruction: Instruction) -> list[Tile]:
+    """The fastest first, for rows enough to fill them."""
+    panels = max(_panels(flash, flash.sizes.head_size), _panels(flash, flash.n))
+    if instruction is FMA:
+        return [Tile(waves, 8, False) for waves in (8, 4, 2) if waves * target.wave_size <= _MOST_THREADS]
+    if panels > _MOST_HELD_PANELS:
+        return [Tile(4, 16, instruction is MFMA)]
+    if instruction is MFMA:
+        return [Tile(4, 32, True), Tile(4, 16, True)]
+    if instruction is MMA_SYNC and panels == 1:
+        return [Tile(4, 32, True, 2), Tile(4, 16, True, 3)]
+    return [Tile(8, 16, True), Tile(4, 16, True)]
+
+
+def _tile_keys(flash: Flash) -> int:
+    """Also the columns of a panel."""
+    return ROW_BYTES // flash.element_type.size
+
+
+def _panels(flash: Flash, columns: int) -> int:
+    return ceil_div(columns, _tile_keys(flash))
+
+
+def _shared_memory(flash: Flash, target: Target, instruction: Instruction, tile: Tile, *, shares_buffer: bool) -> int:
+    """It mirrors attention/portable.hip."""
+    key_panels, value_panels = _panels(flash, flash.sizes.head_size), _panels(flash, flash.n)
+    queries = key_panels * tile.rows * ROW_BYTES
+    operands = (max if shares_buffer else sum)((key_panels, value_panels)) * _tile_keys(flash) * ROW_BYTES
+    sum_bytes = 8 if flash.element_type is DataType.DOUBLE else 4
+    strip = tile.waves * (8 if instruction is FMA else 16) * (_tile_keys(flash) * sum_bytes + VECTOR_BYTES)
+    return max(strip, max(queries, operands) if tile.holds_queries else queries + operands)
+
+
+def _has_runs(flash: Flash, port: str) -> bool:
+    """HAS_RUNS of attention/operand.hip. Where a ragged sequence starts shows only at run time."""
+    array, (first, *outer, along) = flash.arrays[port], flash.strides(port)
+    outer += [] if flash.node.inputs[port].ragged else [first]
+    return along == 1 and is_aligned(array, outer, VECTOR_BYTES // flash.element_type.size)
+
+
+def _add_operands(flash: Flash, arguments: Arguments) -> Settings:
+    """What attention/operand.hip needs. Each argument has an entry for q, k and v."""
+    arrays = [flash.arrays[port] for port in "qkv"]
+    raggeds = [flash.node.inputs[port].ragged for port in "qkv"]
+    settings: Settings = {}
+    tables, table_strides = [], []
+    for port, array, ragged in zip("qkv", arrays, raggeds, strict=True):
+        table = flash.arrays.get(f"{port}_offsets" if ragged else f"page_table_{port}")
+        is_paged = table is not None and not ragged
+        tables.append(table or 0)
+        table_strides += [table.strides[0] if table else 0, table.strides[2] if table and is_paged else 0]
+        settings |= {
+            port.upper(): C_TYPES[array.data_type],
+            f"{port.upper()}Offset": C_TYPES[table.data_type] if table and ragged else "void",
+            f"{port.upper()}_PAGE_ROWS": array.dims[2] if is_paged else 0,
+            f"{port.upper()}_HAS_RUNS": _has_runs(flash, port),
+        }
+    arguments.add("operands", "const void*", arrays)
+    arguments.add("tables", "const void*", tables)
+    arguments.add("operand_lengths", "i64", [array.dims[0] for array in arrays])
+    arguments.add("offset_units", "i64", [ragged.multiplier if ragged else 0 for ragged in raggeds])
+    arguments.add("operand_strides", "Index", [stride for port in "qkv" for stride in flash.strides(port)])
+    arguments.add("table_strides", "Index", table_strides)
+    return settings
+
+
+def _kernel(flash: Flash, target: Target, instruction: Instruction, tile: Tile, notes: tuple[str, ...]) -> Kernel:
+    width, threads = longest_run(flash.space.extents[-1], _WIDEST_RUN), tile.waves * target.wave_size
+    shares_buffer = _shared_memory(flash, target, instruction, tile, shares_buffer=False) > target.shared_memory
+    shared_memory = _shared_memory(flash, target, instruction, tile, shares_buffer=shares_buffer)
+    arguments = flash.new_arguments()
+    settings: Settings = {
+        **flash.add_shared(arguments, tile.rows, _tile_keys(flash), width),
+        **_add_operands(flash, arguments),
+        "SUMS_IN_F16": False,
+        "WAVES": tile.waves,
+        "WAVE_SIZE": target.wave_size,
+        "THREADS": threads,
+        "HOLDS_QUERIES": tile.holds_queries,
+        "SHARES_BUFFER": shares_buffer,
+        "SHARED_BYTES": shared_memory,
+        "BLOCKS_PER_PROCESSOR": tile.blocks_per_processor,
+        "CHIPLETS": target.chiplets,
+    }
+    name = kernel_name(flash.group)
+    expression = write_expression(flash.group, flash.space, (1, width), arguments)
+    family = [
+        *SHARED_FILES,
+        "matmul/shared_tile",
+        f"mma/{instruction.file}",
+        "attention/queries_as_rows" if instruction is MMA_SYNC else "attention/queries_as_columns",
+        "attention/operand",
+        "attention/portable",
+    ]
+    source = write_source(target, name, settings, arguments, expression, family)
+    method = (
+        f"portable attention loop, {instruction.title} on {flash.element_type}, {tile.rows} x {_tile_keys(flash)} tiles"
+        + f", {flash.fold} heads in a tile" * (flash.fold > 1)
+        + f", keys split {flash.parts} ways" * (flash.parts > 1)
+    )
+    return Kernel(name, source, Geometry(flash.tile_count(tile.rows), threads, shared_memory), arguments, method, notes)

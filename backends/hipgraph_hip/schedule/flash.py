@@ -1,0 +1,185 @@
+"""An attention group as both loops see it: planes of rows that each walk their keys, and a space for the epilogue.
+
+kernels/attention/work.hip says what planes and rows are.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from hipgraph import layout
+from hipgraph.data_types import DataType, widest_floating
+from hipgraph.ops import Node, Sdpa
+from hipgraph.ops.attention import Sizes
+from hipgraph.tensor import Tensor
+from hipgraph_hip.arguments import Arguments
+from hipgraph_hip.expression import C_TYPES, value_type
+from hipgraph_hip.fusion.axes import flatten, leaves, recut
+from hipgraph_hip.fusion.group import Group
+from hipgraph_hip.lowering.attention_shape import SplitSdpa, folded_heads
+from hipgraph_hip.memory import Array, ceil_div
+from hipgraph_hip.schedule.space import Space, add_radices, coalesce, index_type
+
+Settings: TypeAlias = dict[str, int | bool | str]
+
+SHARED_FILES = ("matmul/tile_order", "attention/work", "attention/softmax")
+"""What `add_shared` serves."""
+
+_MOST_32_BIT_POSITIONS = 1 << 29
+"""A band's ends are sums of a few positions."""
+
+# The ports that are optional arrays, and the C type that stands in when there is none.
+_OPTIONAL_ARRAYS = {
+    "attn_mask": "float",
+    "scale": "float",
+    "seq_len_q": "int",
+    "seq_len_kv": "int",
+    "sink_token": "float",
+    "stats": "float",
+}
+
+
+@dataclass(frozen=True)
+class Flash:
+    group: Group
+    node: Node
+    op: Sdpa
+    arrays: Mapping[str, Array]
+    """By port."""
+    sizes: Sizes
+    fold: int
+    """How many query heads share a plane."""
+    parts: int
+    """How many planes share the keys of a head."""
+    space: Space
+    batch_rank: int
+    row_rank: int
+
+    @classmethod
+    def of(cls, group: Group) -> Flash:
+        product = group.product
+        assert product
+        node, op = product.node, product.node.op
+        assert isinstance(op, Sdpa)
+        sizes = op.sizes(node)
+        *outer, heads, queries, columns = product.index
+        fold = folded_heads(sizes)
+        cut = recut((heads,), (sizes.query_heads // fold, fold))
+        if cut is None:  # The epilogue has cut the heads in another way.
+            fold, cut = 1, (heads, ())
+        tables = [each.strides for each in group.strided]
+        planes, rows = coalesce(flatten([*outer, cut[0]]), tables), coalesce(flatten([queries, cut[1]]), tables)
+        space = Space((*planes, *rows, *coalesce(leaves(columns), tables)))
+        parts = op.parts if isinstance(op, SplitSdpa) else 1
+        return cls(group, node, op, product.arrays, sizes, fold, parts, space, len(planes), len(rows))
+
+    @property
+    def m(self) -> int:
+        """The rows of a plane."""
+        return self.sizes.queries * self.fold
+
+    @property
+    def n(self) -> int:
+        return self.sizes.value_size
+
+    @property
+    def planes(self) -> int:
+        return math.prod(self.space.extents[: self.batch_rank])
+
+    @property
+    def element_type(self) -> DataType:
+        """The type in which operands are multiplied: the narrowest that loses nothing."""
+        widest = widest_floating({self.node.inputs[port].data_type for port in "qkv"})
+        arithmetic = self.node.arithmetic_type
+        return widest if arithmetic is DataType.FLOAT and widest.size == 2 else arithmetic
+
+    def is_plain(self, port: str) -> bool:
+        """Whether q, k or v is neither paged nor ragged."""
+        return not self.node.inputs[port].ragged and f"page_table_{port}" not in self.arrays
+
+    def strides(self, port: str) -> tuple[int, ...]:
+        """Along batch (or page), head, row and column. A dim that is broadcast has 0."""
+        ragged = self.node.inputs[port].ragged if port in ("q", "k", "v") else None
+        dims, strides = (ragged.dims, ragged.strides) if ragged else (self.arrays[port].dims, self.arrays[port].strides)
+        moving = tuple(stride if dim > 1 else 0 for dim, stride in zip(dims, strides, strict=True))
+        return (0, 0, 0, *moving)[-4:]
+
+    def tile_count(self, tile_rows: int) -> int:
+        return self.planes * ceil_div(self.m, tile_rows)
+
+    def new_arguments(self) -> Arguments:
+        is_long = self.m + self.sizes.keys > _MOST_32_BIT_POSITIONS
+        shapes = [ragged for tensor in self.node.operands if (ragged := tensor.ragged)]
+        is_wide = any(layout.span(each.dims[1:], each.strides[1:]) > _MOST_32_BIT_POSITIONS for each in shapes)
+        return Arguments("i64" if is_long or is_wide else index_type(self.group, self.space))
+
+    def add_shared(self, arguments: Arguments, tile_rows: int, tile_keys: int, width: int) -> Settings:
+        """Adds the arguments that `SHARED_FILES` need, and returns their settings. `width` is the epilogue's run."""
+        sizes, band = self.sizes, self.op.band
+        add_radices(arguments, self.space.extents)
+        unbounded = sizes.queries + sizes.keys
+        indices = {
+            "m": self.m,
+            "n": self.n,
+            "queries": sizes.queries,
+            "keys": sizes.keys,
+            "parts": self.parts,
+            "left": min(band.left or 0, unbounded),
+            "right": min(band.right or 0, unbounded),
+            "alibi_heads": 1 << (sizes.query_heads.bit_length() - 1),
+            "stats_part_stride": self.arrays["stats"].strides[0] if self.parts > 1 else 0,
+        }
+        counts = {
+            "tiles": self.tile_count(tile_rows),
+            "row_tiles": ceil_div(self.m, tile_rows),
+            "batches": sizes.batch,
+            "head_groups": sizes.query_heads // self.fold,
+            "heads_per_key_head": sizes.query_heads // sizes.key_heads,
+            "heads_per_value_head": sizes.query_heads // sizes.value_heads,
+        }
+        for c_type, numbers in (("Index", indices), ("u32", counts)):
+            for name, number in numbers.items():
+                arguments.add(name, c_type, number)
+        self._add_scale(arguments)
+        return {
+            "RANK": len(self.space.spans),
+            "BATCH_RANK": self.batch_rank,
+            "ROW_RANK": self.row_rank,
+            "BAND_TILES": 1,
+            "WIDTH": width,
+            "Element": C_TYPES[self.element_type],
+            "Accumulator": value_type(self.element_type),
+            "HEAD_SIZE": sizes.head_size,
+            "VALUE_SIZE": sizes.value_size,
+            "TILE_ROWS": tile_rows,
+            "TILE_KEYS": tile_keys,
+            "FOLD": self.fold,
+            "IS_SPLIT": self.parts > 1,
+            "HAS_LEFT": band.left is not None,
+            "HAS_RIGHT": band.right is not None,
+            "IS_BOTTOM_RIGHT": band.is_bottom_right,
+            "HAS_ALIBI": self.op.alibi_mask,
+            **self._add_optional_arrays(arguments),
+        }
+
+    def _add_scale(self, arguments: Arguments) -> None:
+        """A scale that is an array comes with the optional ones."""
+        scale = 0.0 if "scale" in self.arrays else self.op.scale(self.node)
+        data_type = scale.data_type if isinstance(scale, Tensor) else self.element_type
+        arguments.add("scale_value", value_type(data_type), scale)
+
+    def _add_optional_arrays(self, arguments: Arguments) -> Settings:
+        """A missing one is a null pointer, so that the code that would read it still compiles."""
+        settings: Settings = {}
+        for port, stand_in in _OPTIONAL_ARRAYS.items():
+            array = self.arrays.get(port)
+            c_type = C_TYPES[array.data_type] if array else stand_in
+            arguments.add(port, f"{c_type}*" if port == "stats" else f"const {c_type}*", array or 0)
+            arguments.add(f"{port}_strides", "Index", self.strides(port) if array else (0, 0, 0, 0))
+            settings[f"HAS_{port.upper()}"] = array is not None
+            if port == "stats":
+                settings["Stats"] = c_type
+        return settings
