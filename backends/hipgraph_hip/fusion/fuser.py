@@ -269,7 +269,9 @@ class _Fuser:
         for group in self._neighbours(cone):
             frame, index = group.frame
             is_covered = layout.broadcast([frame.dims, tensor.dims]) == frame.dims
-            if is_covered and not (group.product or group.reduced) and cone.fits_in(group):
+            # A product or a reduction has no registers to spare for more arrays.
+            is_cheap = not (group.product or group.reduced) or cone.arrays <= group.known.keys()
+            if is_covered and is_cheap and cone.fits_in(group):
                 return group, project(index, tensor.dims)
         return self._new_group(tensor)
 
