@@ -43,7 +43,7 @@ def evaluate_all(
     """Every output of the node, in its declared dims and type. An op with several is defined here."""
     match node.op:
         case Norm():
-            by_port = normalise(node, operands, arithmetic)
+            by_port = normalise(node, operands, arithmetic, _if_of_type(out, arithmetic))
         case Sdpa():
             by_port = attend(node, node.by_port(operands), arithmetic)
         case Pooling():
@@ -65,11 +65,11 @@ def evaluate(node: Node, operands: Sequence[Array], arithmetic: DataType, out: A
         case BroadcastTo(dims=dims):
             return np.broadcast_to(operands[0], dims)
         case Concat(axis=axis):
-            return np.concatenate(operands, axis)
+            return np.concatenate(operands, axis, out=_if_of_type(out, node.result.data_type))
         case Gather(axis=axis):
-            return gather(operands[0], operands[1], axis)
+            return gather(operands[0], operands[1], axis, _if_of_type(out, node.result.data_type))
         case Scatter(axis=axis):
-            return scatter(operands[0], operands[1], operands[2], axis, out)
+            return scatter(operands[0], operands[1], operands[2], axis, _if_of_type(out, node.result.data_type))
         case Reduction(mode=mode) as op:
             result = reduce(mode, convert(operands[0], arithmetic), op.axes(node))
         case Cumsum(axis=axis):
@@ -86,6 +86,10 @@ def evaluate(node: Node, operands: Sequence[Array], arithmetic: DataType, out: A
             result = formula(op, arithmetic)(*data, *operands[len(data) :])
     result = convert(result, node.result.data_type)
     return result if result.shape == node.result.dims else np.broadcast_to(result, node.result.dims)
+
+
+def _if_of_type(out: Array | None, data_type: DataType) -> Array | None:
+    return out if out is not None and out.dtype == data_type.numpy else None
 
 
 def indices(node: Node) -> Array:

@@ -11,9 +11,12 @@ def sliced(op: Slice, x: Array) -> Array:
     return from_starts[tuple(map(slice, op.dims))]
 
 
-def gather(x: Array, indices: Array, axis: int) -> Array:
+def gather(x: Array, indices: Array, axis: int, out: Array | None) -> Array:
     positions, is_valid = _positions(indices, x.shape[axis])
-    result = x[_along(axis, np.where(is_valid, positions, 0))]
+    if x.flags.c_contiguous:  # `take` would copy any other table whole
+        result = np.take(x, positions, axis, out, mode="clip")
+    else:
+        result = x[_along(axis, np.where(is_valid, positions, 0))]
     if not is_valid.all():
         result[_along(axis, ~is_valid)] = 0
     return result
@@ -21,7 +24,7 @@ def gather(x: Array, indices: Array, axis: int) -> Array:
 
 def scatter(x: Array, indices: Array, updates: Array, axis: int, out: Array | None) -> Array:
     """If `out` is the array of `x`, only the indexed slices are written."""
-    if out is None or out.dtype != x.dtype:
+    if out is None:
         out = x.copy(order="K")
     elif out.ctypes.data != x.ctypes.data:
         np.copyto(out, x)

@@ -7,11 +7,11 @@ import numpy as np
 from hipgraph.data_types import DataType
 from hipgraph.ops import BatchnormInference, BatchnormInferenceVariance, Node, Norm, RMSNorm
 from hipgraph_numpy.conversion import Array, convert
-from hipgraph_numpy.reduction import mean, term_count
+from hipgraph_numpy.reduction import Axes, mean, term_count
 
 
-def normalise(node: Node, operands: Sequence[Array], arithmetic: DataType) -> dict[str, Array]:
-    """Each of the node's outputs by port, in the type of the arithmetic."""
+def normalise(node: Node, operands: Sequence[Array], arithmetic: DataType, out: Array | None) -> dict[str, Array]:
+    """Each of the node's outputs by port, in the type of the arithmetic. y goes into `out`, if there is one."""
     op = node.op
     assert isinstance(op, Norm)
     ports = [port for port in op.input_ports if port in node.inputs]
@@ -22,24 +22,25 @@ def normalise(node: Node, operands: Sequence[Array], arithmetic: DataType) -> di
     x, axes = given["x"], op.axes(node)
     match op:
         case BatchnormInference():
-            results = {"y": (x - given["mean"]) * given["inv_variance"]}
+            results = {"y": np.multiply(np.subtract(x, given["mean"], out=out), given["inv_variance"], out=out)}
         case BatchnormInferenceVariance():
-            results = {"y": (x - given["mean"]) / np.sqrt(given["variance"] + given["epsilon"])}
+            deviation = np.sqrt(given["variance"] + given["epsilon"])
+            results = {"y": np.divide(np.subtract(x, given["mean"], out=out), deviation, out=out)}
         case RMSNorm():
             inv_rms = 1 / np.sqrt(mean(np.square(x), axes) + given["epsilon"])
-            results = {"y": x * inv_rms, "inv_rms": inv_rms}
+            results = {"y": np.multiply(x, inv_rms, out=out), "inv_rms": inv_rms}
         case _:
-            results = _standardised(given, axes)
+            results = _standardised(given, axes, out)
     results["y"] *= given["scale"]
     if "bias" in given:
         results["y"] += given["bias"]
-    return {port: results[port].reshape(tensor.dims) for port, tensor in node.outputs.items()}
+    return {port: results[port] if port == "y" else results[port].reshape(t.dims) for port, t in node.outputs.items()}
 
 
-def _standardised(given: dict[str, Array], axes: tuple[int, ...]) -> dict[str, Array]:
+def _standardised(given: dict[str, Array], axes: Axes, out: Array | None) -> dict[str, Array]:
     """Two passes, because the mean square minus the squared mean cancels when the mean is large."""
     centre = mean(given["x"], axes)
-    y = given["x"] - centre
+    y = np.subtract(given["x"], centre, out=out)
     variance = mean(np.square(y), axes)
     inv_variance = 1 / np.sqrt(variance + given["epsilon"])
     y *= inv_variance
