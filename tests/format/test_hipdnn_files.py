@@ -10,6 +10,7 @@ import pytest
 
 import hipgraph as hg
 from hipgraph.format import json_reader, json_writer
+from hipgraph.ops import OPS
 from tests.format.samples import contents, of_document
 
 BINARY = {
@@ -91,15 +92,17 @@ def documents(shared):
     return files | {f"{b.name} {n}": case for b in folder.glob("bundles/*") for n, case in enumerate(cases(b))}
 
 
-def test_every_other_graph_is_refused_by_the_name_of_its_node(shared):
+@pytest.mark.filterwarnings("ignore:.*attention with no scale")
+def test_every_graph_loads_or_is_refused_by_the_name_of_its_node(shared):
     assert {path.name for path in shared.glob("hipdnn/binary/*.bin")} == set(BINARY)
+    known = {op.table for op in OPS}
     for name, document in documents(shared).items():
-        if name not in JSON and not name.startswith("matmul_bias_activation"):
-            types = [node["type"] for node in document["nodes"]]
-            with pytest.raises(
-                hg.FormatError, match=next(t for t in types if not t.startswith(("Matmul", "Pointwise")))
-            ):
+        if unknown := [node["type"] for node in document["nodes"] if node["type"] not in known]:
+            with pytest.raises(hg.FormatError, match=unknown[0]):
                 of_document(document)
+        else:
+            graph = of_document(document)
+            assert contents(hg.Graph.deserialize(graph.serialize())) == contents(graph), name
 
 
 def keys(node):
