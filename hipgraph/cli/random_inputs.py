@@ -10,7 +10,22 @@ from numpy.typing import NDArray
 from hipgraph.arrays.numpy_arrays import empty
 from hipgraph.data_types import DataType
 from hipgraph.graph import Graph
-from hipgraph.ops import Convolution, Matmul, Node, Pointwise, Sdpa, View
+from hipgraph.ops import (
+    Concat,
+    Convolution,
+    Cumsum,
+    Gather,
+    Matmul,
+    Node,
+    Norm,
+    Pointwise,
+    Pow,
+    Reduction,
+    ReductionMode,
+    Scatter,
+    Sdpa,
+    View,
+)
 from hipgraph.ops import PointwiseMode as Mode
 from hipgraph.tensor import Tensor
 
@@ -37,6 +52,17 @@ def _weight(term_count: int) -> _Role:
     return _Role(1, (-bound, bound))
 
 
+def _factor(count: int) -> _Role:
+    """Keeps a product of `count` factors near 1."""
+    spread = 0.5 / math.sqrt(count)
+    return _Role(4, (1 - spread, 1 + spread), (1, 2))
+
+
+_NORM_ROLES = {
+    **dict.fromkeys(("scale", "variance", "inv_variance", "prev_running_variance"), _POSITIVE),
+    "epsilon": _Role(4, (1e-5, 1e-3), (1, 1)),
+    "momentum": _Role(4, (0.05, 0.2), (0, 1)),
+}
 _OPERAND_ROLES = {
     **dict.fromkeys((Mode.LOG, Mode.SQRT, Mode.RSQRT, Mode.RECIPROCAL), (_POSITIVE,)),
     **dict.fromkeys((Mode.LOGICAL_AND, Mode.LOGICAL_OR, Mode.LOGICAL_NOT), (_MASK, _MASK)),
@@ -72,6 +98,19 @@ def _operand_roles(node: Node, result_role: _Role) -> Iterator[tuple[Tensor, _Ro
             yield node.inputs["w"], _weight(math.prod(node.inputs["w"].dims[1:]))
         case Sdpa() as op:
             yield from _attention_roles(op, node)
+        case Norm():
+            yield from ((tensor, _NORM_ROLES[port]) for port, tensor in node.inputs.items() if port in _NORM_ROLES)
+        case Gather(axis=axis) | Scatter(axis=axis):
+            yield node.inputs["indices"], _Role(9, None, (0, node.inputs["x"].dims[axis] - 1))
+            yield from ((tensor, result_role) for port, tensor in node.inputs.items() if port != "indices")
+        case Concat():
+            yield from ((operand, result_role) for operand in node.operands)
+        case Reduction(mode=ReductionMode.MUL | ReductionMode.MUL_NO_ZEROS):
+            yield node.operands[0], _factor(node.operands[0].element_count // node.result.element_count)
+        case Reduction() | Cumsum() if result_role is _POSITIVE:
+            yield node.operands[0], _POSITIVE
+        case Pow():
+            yield node.operands[0], _POSITIVE
         case Pointwise(mode=mode):
             yield from zip(node.operands, _OPERAND_ROLES.get(mode, ()), strict=False)
             if result_role is _POSITIVE and mode in _POSITIVE_IF_OPERANDS_ARE:
@@ -108,5 +147,7 @@ def _draw(tensor: Tensor, role: _Role, generator: np.random.Generator) -> NDArra
     low, high = role.integers
     if tensor.data_type.numpy.kind in "ub":
         low, high = max(low, 0), 1 if tensor.data_type is DataType.BOOLEAN else high
+    if tensor.data_type.is_integer:  # indices may be declared narrower than the axis that they index
+        high = min(high, np.iinfo(array.dtype).max)
     array[...] = generator.integers(low, high, tensor.dims, endpoint=True)
     return array

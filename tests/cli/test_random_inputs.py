@@ -39,3 +39,16 @@ def test_a_deep_chain_of_matmuls_stays_near_one():
     for _ in range(10):
         x = x @ g.tensor([128, 128]).T
     assert 0.2 < g.compile("cpu")(*drawn(g)).astype(np.float32).std() < 2
+
+
+def test_indices_are_in_range_and_norms_and_products_stay_finite():
+    g = hg.Graph()
+    indices = g.tensor([2000], "int8")
+    rows = g.gather(g.tensor([300, 8]), indices, axis=0)
+    g.batchnorm_inference_variance_ext(rows, *(g.tensor([8]) for _ in range(4)), epsilon=g.tensor([1]))
+    g.reduction(g.tensor([4, 5000]), mode="mul", axes=1)
+    arrays = drawn(g)
+    assert (arrays[0].min(), arrays[0].max()) == (0, 127)
+    normalised, products = g.compile("cpu")(*arrays)
+    assert np.isfinite(normalised).all()
+    assert ((products > 0.1) & (products < 10)).all()
