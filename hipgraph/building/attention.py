@@ -120,6 +120,8 @@ class Attention(Operations):
                 list(inputs.values()), has_integer_form=False
             )
             inputs |= self._optional_inputs(inputs, options)
+            if compute is DataType.DOUBLE and "scale" not in inputs:  # the attribute holds only float32
+                inputs["scale"] = draft.add_tensor(compute, (1,), (1,), value=_scale(options, q, compute))
             op = _sdpa_op(inputs, options, wants_stats=bool(stats))
 
             batch, heads, queries, _ = q.padded_dims
@@ -166,7 +168,9 @@ class Attention(Operations):
         for port, tensor in operands.items():
             if tensor.ragged:
                 uid = tensor.ragged.offsets_uid
-                inputs[f"{port}_offsets"] = next(t for t in draft.tensors if t.uid == uid and not t.is_virtual)
+                inputs[f"{port}_offsets"] = next(
+                    t for t in draft.tensors if t.uid == uid and not (t.is_virtual or t.is_scalar)
+                )
         return inputs
 
 
@@ -176,7 +180,7 @@ def _sdpa_op(inputs: dict[str, Tensor], options: SdpaOptions, *, wants_stats: bo
         raise GraphError(f"causal attention keeps no key after the diagonal, but the window has right={window.right}")
     most_keys = _paging(options).max_seq_len_kv
     return Sdpa(
-        attn_scale_value=None if "scale" in inputs else _scale_value(options.get("scale"), inputs["q"]),
+        attn_scale_value=None if "scale" in inputs else _scale(options, inputs["q"], DataType.FLOAT),
         left_bound=_bound(window.left, "left", least=1),
         right_bound=0 if causal else _bound(window.right, "right", least=0),
         diagonal_alignment=_alignment(options) or DiagonalAlignment.TOP_LEFT,
@@ -187,11 +191,12 @@ def _sdpa_op(inputs: dict[str, Tensor], options: SdpaOptions, *, wants_stats: bo
     )
 
 
-def _scale_value(scale: object, q: Tensor) -> float:
+def _scale(options: SdpaOptions, q: Tensor, data_type: DataType) -> float:
+    scale = options.get("scale")
     number = 1 / math.sqrt(q.padded_dims[3]) if scale is None else as_number(scale)
     if number is None:
         raise GraphError(f"scale must be a number or a one-element tensor, got {scale!r}")
-    return round_number(number, DataType.FLOAT)  # as a file holds it
+    return round_number(number, data_type)
 
 
 def _paging(options: SdpaOptions) -> Paging:

@@ -165,9 +165,9 @@ class Sdpa(Op):
         return min(node.inputs[f"page_table_{port}"].dims[2] * node.inputs[port].padded_dims[2] for port in "kv")
 
     def check(self, node: Node) -> None:
-        self._check_attributes(node)
         for port in "qkv":
             self.check_operand(port, node.inputs[port])
+        self._check_attributes(node)
         for port in ("page_table_k", "page_table_v"):
             if port in node.inputs and len(node.inputs[port].dims) != 4:
                 raise GraphError(f"{port} must be [B, 1, pages of a sequence, 1], got {node.inputs[port]!r}")
@@ -202,8 +202,8 @@ class Sdpa(Op):
             raise GraphError("it sets dropout_probability, but this version has no dropout")
         if self.attn_scale_value is not None and "scale" in node.inputs:
             raise GraphError("it has both attn_scale_value and a scale tensor")
-        if not math.isfinite(self.attn_scale_value or 0):
-            raise GraphError(f"the scale cannot be {self.attn_scale_value}")
+        if isinstance(scale := self.scale(node), float) and not math.isfinite(scale):
+            raise GraphError(f"the scale cannot be {scale}")
         if self.padding_mask and not node.inputs.keys() & {"seq_len_q", "seq_len_kv"}:
             raise GraphError("it sets padding_mask, but has no seq_len_q and seq_len_kv")
         if self.generate_stats and "stats" not in node.outputs:

@@ -104,6 +104,11 @@ def test_scale_as_a_number_an_array_and_a_runtime_scalar(backend):
     assert_close(call.attend(backend, scale=call.g.scalar("float32")), expected)
 
 
+def test_float64_keeps_the_whole_scale(backend):
+    found = attend(backend, *(x.astype(np.float64) for x in (Q, K, V)))
+    np.testing.assert_allclose(found, pytorch(), rtol=0, atol=1e-14)
+
+
 def test_nothing_beyond_a_length_reaches_the_result(backend):
     rows = np.array([9, 3], np.int32)
     q, k, v = with_nan_tails(Q, rows), with_nan_tails(K, LENGTHS), with_nan_tails(V, LENGTHS)
