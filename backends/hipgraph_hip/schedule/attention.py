@@ -7,6 +7,7 @@ from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
+from hipgraph_hip.schedule.attention_hopper import hopper_candidates, why_not_hopper
 from hipgraph_hip.schedule.attention_portable import portable_candidates
 from hipgraph_hip.schedule.flash import Flash
 from hipgraph_hip.schedule.portable_tiles import FMA, matrix_instruction
@@ -32,7 +33,11 @@ def packing_order(policy: Policy, node: Node, port: str, operand: Array) -> Sequ
 def candidates(policy: Policy, group: Group) -> Candidates:
     flash, target, notes = Flash.of(group), policy.target, policy.notes
     element = flash.element_type
-    # A loop for one architecture goes here, ahead of the portable one.
+    if policy.uses_hopper:
+        obstacle = why_not_hopper(flash)
+        if not obstacle:
+            return hopper_candidates(flash, target)
+        notes += (f"it is not on the Hopper loop, because {obstacle}",)
     instruction = matrix_instruction(target, element, tf32=False)
     if instruction is FMA:
         notes += (f"it uses no matrix instruction for {element} on {target.chip}",)

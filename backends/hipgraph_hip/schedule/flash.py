@@ -96,6 +96,12 @@ class Flash:
         arithmetic = self.node.arithmetic_type
         return widest if arithmetic is DataType.FLOAT and widest.size == 2 else arithmetic
 
+    @property
+    def remarks(self) -> str:
+        """For a kernel's method."""
+        folding, splitting = f", {self.fold} heads in a tile", f", keys split {self.parts} ways"
+        return folding * (self.fold > 1) + splitting * (self.parts > 1)
+
     def is_plain(self, port: str) -> bool:
         """Whether q, k or v is neither paged nor ragged."""
         return not self.node.inputs[port].ragged and f"page_table_{port}" not in self.arrays

@@ -8,7 +8,7 @@ from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
-from hipgraph_hip.schedule import hopper
+from hipgraph_hip.schedule import copy_engine, hopper
 from hipgraph_hip.schedule.gemm import Gemm
 from hipgraph_hip.schedule.portable import portable_candidates
 from hipgraph_hip.schedule.portable_tiles import FMA, matrix_instruction
@@ -25,7 +25,7 @@ def packing_order(policy: Policy, node: Node, port: str, operand: Array) -> Sequ
     is_worth_it = (
         policy.uses_hopper
         and a.data_type is b.data_type
-        and a.data_type in hopper.TYPES
+        and a.data_type in copy_engine.TYPES
         and node.arithmetic_type is DataType.FLOAT
         and node.result.element_count * a.dims[-1] >= _LEAST_MULTIPLIES_WORTH_PACKING
         and min(*a.dims[-2:], *b.dims[-2:]) >= _LEAST_DIM_WORTH_PACKING
@@ -48,7 +48,7 @@ def packing_order(policy: Policy, node: Node, port: str, operand: Array) -> Sequ
 def candidates(policy: Policy, group: Group) -> Candidates:
     gemm, target, notes = Gemm.of(group), policy.target, policy.notes
     element = gemm.element_type
-    if policy.uses_hopper and element in hopper.TYPES:
+    if policy.uses_hopper and element in copy_engine.TYPES:
         obstacle = hopper.why_not_hopper(gemm)
         if not obstacle:
             return hopper.hopper_candidates(gemm, target)

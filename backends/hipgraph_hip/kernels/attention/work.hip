@@ -60,17 +60,17 @@ struct Work {
     return {keys_of(args, smaller(row + count, end_row()) - 1).first, keys_of(args, row).end};
   }
 
-  // The keys to walk. Both ends are multiples of TILE_KEYS, and they are equal if there are none.
+  // The keys to walk. Both ends lie `shift` before a multiple of TILE_KEYS, and they are equal if there are none.
   // Parts share out what the rows really keep, so that short sequences and windows still use them all.
-  DEVICE Keys key_tiles(const Arguments& args) const {
+  DEVICE Keys key_tiles(const Arguments& args, Index shift = 0) const {
     const Keys kept = keys_of_any(args, first_row, TILE_ROWS);
     if (kept.end <= kept.first) return {0, 0};
-    Index first = kept.first / TILE_KEYS, end = (kept.end + TILE_KEYS - 1) / TILE_KEYS;
+    Index first = (kept.first + shift) / TILE_KEYS, end = (kept.end + shift + TILE_KEYS - 1) / TILE_KEYS;
     if constexpr (IS_SPLIT) {
       const Index share = (end - first + args.parts - 1) / args.parts;
       first = smaller(first + part * share, end);
       end = smaller(first + share, end);
     }
-    return {first * TILE_KEYS, end * TILE_KEYS};
+    return {first * TILE_KEYS - shift, end * TILE_KEYS - shift};
   }
 };

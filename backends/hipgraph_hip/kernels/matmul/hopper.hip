@@ -6,14 +6,19 @@
 // epilogue runs during the other's math. The CLUSTER blocks of a cluster take tiles one below another, and each
 // fetches a share of their common B for all.
 
+// A stage is the panels of A and then those of B, for 64 k. Each consumer multiplies SLABS panels of A by all of B.
+constexpr int A_PANELS = TILE_M / PANEL, B_PANELS = TILE_N / PANEL, STAGE_BYTES = (A_PANELS + B_PANELS) * PANEL_BYTES;
+using Ring = RingOf<STAGES, STAGE_BYTES>;
+
+constexpr int CONSUMERS = 2, CONSUMERS_PER_TILE = TAKES_TURNS ? 1 : CONSUMERS;
 constexpr int THREADS = (1 + CONSUMERS) * warpgroup::THREADS, CONSUMER_WARPS = CONSUMERS * warpgroup::WARPS;
 constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
 constexpr int FIRST_TURN_BARRIER = 1;  // 0 is __syncthreads
 
 // Shared memory holds the stages, the epilogue's buffers, the ring's barriers, and each warp's own barrier.
-constexpr int BUFFERS_OFFSET = STAGES * STAGE_BYTES;
+constexpr int BUFFERS_OFFSET = Ring::BYTES;
 constexpr int RING_BARRIERS_OFFSET = BUFFERS_OFFSET + CONSUMER_WARPS * WARP_BUFFER_BYTES;
-constexpr int WARP_BARRIERS_OFFSET = RING_BARRIERS_OFFSET + 2 * STAGES * Barrier::BYTES;
+constexpr int WARP_BARRIERS_OFFSET = RING_BARRIERS_OFFSET + Ring::BARRIER_BYTES;
 
 // The tiles of one block.
 struct Schedule {
@@ -113,9 +118,7 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
     }
     warpgroup::wait_for_multiplies<0>();
     release(previous, lane);
-    UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      UNROLL for (int i = 0; i < TILE_N / 2; ++i) warpgroup::settle(sums[slab][i]);
-    }
+    UNROLL for (int slab = 0; slab < SLABS; ++slab) warpgroup::settle(sums[slab]);
     epilogue.finish(sums);
   }
   if (STAGED_OUTPUTS > 0 && lane == 0) tma::wait_for_stores();
@@ -124,16 +127,12 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
 KERNEL(THREADS, 1) __cluster_dims__(CLUSTER) ENTRY(KERNEL_ARGUMENT Arguments args) {
   const u32 base = shared_address(shared_memory);
   const Ring ring{base, base + RING_BARRIERS_OFFSET};
-  // The shuffle tells the compiler that a warp's lanes agree, which keeps what follows in uniform registers.
-  const int warp = __shfl_sync(~0u, thread_index() / 32, 0);
+  const int warp = uniform_warp_index();
 
   if (thread_index() == 0) {
     tma::prefetch_map(args.a);
     tma::prefetch_map(args.b);
-    for (Ring each = ring; each.parity == 0; each.advance()) {
-      each.full().init(1);
-      each.empty().init(CLUSTER * CONSUMERS_PER_TILE * warpgroup::WARPS);
-    }
+    ring.init(CLUSTER * CONSUMERS_PER_TILE * warpgroup::WARPS);
     for (int i = 0; i < CONSUMER_WARPS; ++i) Barrier{base + WARP_BARRIERS_OFFSET + i * Barrier::BYTES}.init(1);
     Barrier::publish_inits();
   }

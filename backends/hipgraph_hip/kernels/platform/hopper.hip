@@ -3,6 +3,9 @@
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// The shuffle tells the compiler that a warp's lanes agree, which keeps what follows in uniform registers.
+DEVICE int uniform_warp_index() { return __shfl_sync(~0u, thread_index() / 32, 0); }
+
 DEVICE u32 rank_in_cluster() {
   u32 rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
@@ -98,8 +101,16 @@ DEVICE void commit_multiplies() { asm volatile("wgmma.commit_group.sync.aligned;
 template <int PENDING>
 DEVICE void wait_for_multiplies() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
-// The multiplies write their sums in the background. This stops the compiler from reading one any earlier.
-DEVICE void settle(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+// The multiplies use registers in the background. This keeps the compiler from moving their uses past this point.
+template <int N>
+DEVICE void settle(float (&sums)[N]) {
+  UNROLL for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+template <int N>
+DEVICE void settle(u32 (&pairs)[N]) {
+  UNROLL for (u32& pair : pairs) asm volatile("" : "+r"(pair)::"memory");
+}
 
 // The instruction names every accumulator register, so each width is its own statement.
 #define REGISTERS_0 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
@@ -113,22 +124,35 @@ DEVICE void settle(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS(n) SUMS_16(32 * n), SUMS_16(32 * n + 16)
-#define WGMMA_OF(type, width, registers, a_and_b, adds, transposes, ...)                                      \
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #width   \
-               "k16.f32." type "." type " {" registers "}, " a_and_b ", adds, 1, 1, " transposes "; }"         \
-               : __VA_ARGS__ : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(!A_K_MAJOR)), "n"(int(!B_K_MAJOR)))
-#define WGMMA(width, ...)                                                  \
-  if constexpr (N == width && is_same<T, f16>) WGMMA_OF("f16", width, __VA_ARGS__); \
-  if constexpr (N == width && is_same<T, bf16>) WGMMA_OF("bf16", width, __VA_ARGS__);
+#define FOR_EACH_WIDTH(FORM)                                                                                        \
+  WITH_TYPES(FORM, 64, REGISTERS_0, "%32", "%33", "%34", "%35", "%36", SUMS(0))                                     \
+  WITH_TYPES(FORM, 128, REGISTERS_0 ", " REGISTERS_1, "%64", "%65", "%66", "%67", "%68", SUMS(0), SUMS(1))          \
+  WITH_TYPES(FORM, 192, REGISTERS_0 ", " REGISTERS_1 ", " REGISTERS_2, "%96", "%97", "%98", "%99", "%100",          \
+             SUMS(0), SUMS(1), SUMS(2))                                                                             \
+  WITH_TYPES(FORM, 256, REGISTERS_0 ", " REGISTERS_1 ", " REGISTERS_2 ", " REGISTERS_3,                             \
+             "%128", "%129", "%130", "%131", "%132", SUMS(0), SUMS(1), SUMS(2), SUMS(3))
+#define WITH_TYPES(FORM, width, ...)                                                                                \
+  if constexpr (N == width && is_same<T, f16>) FORM("m64n" #width "k16.f32.f16.f16", __VA_ARGS__);                  \
+  if constexpr (N == width && is_same<T, bf16>) FORM("m64n" #width "k16.f32.bf16.bf16", __VA_ARGS__);
 
 // 64 x N sums, over 16 k, of the operands that the descriptors `a` and `b` locate in shared memory.
 template <class T, int N, bool A_K_MAJOR, bool B_K_MAJOR>
 DEVICE void multiply(float* sums, u64 a, u64 b, bool accumulate) {
-  WGMMA(64, REGISTERS_0, "%32, %33", "%34", "%35, %36", SUMS(0))
-  WGMMA(128, REGISTERS_0 ", " REGISTERS_1, "%64, %65", "%66", "%67, %68", SUMS(0), SUMS(1))
-  WGMMA(192, REGISTERS_0 ", " REGISTERS_1 ", " REGISTERS_2, "%96, %97", "%98", "%99, %100", SUMS(0), SUMS(1), SUMS(2))
-  WGMMA(256, REGISTERS_0 ", " REGISTERS_1 ", " REGISTERS_2 ", " REGISTERS_3, "%128, %129", "%130", "%131, %132",
-        SUMS(0), SUMS(1), SUMS(2), SUMS(3))
+#define FROM_SHARED(shape, registers, A, B, ADDS, A_TURNED, B_TURNED, ...)                                          \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async.sync.aligned." shape              \
+               " {" registers "}, " A ", " B ", adds, 1, 1, " A_TURNED ", " B_TURNED "; }"                          \
+               : __VA_ARGS__ : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(!A_K_MAJOR)), "n"(int(!B_K_MAJOR)))
+  FOR_EACH_WIDTH(FROM_SHARED)
+}
+
+// The same, adding to the sums, with A held as four pairs in the sums' own layout and a B that is not K_MAJOR.
+template <class T, int N>
+DEVICE void multiply_held(float* sums, const u32* a, u64 b) {
+#define FROM_REGISTERS(shape, registers, A0, A1, A2, A3, B, ...)                                                    \
+  asm volatile("wgmma.mma_async.sync.aligned." shape " {" registers "}, {" A0 ", " A1 ", " A2 ", " A3 "}, " B       \
+               ", 1, 1, 1, 1;"                                                                                      \
+               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  FOR_EACH_WIDTH(FROM_REGISTERS)
 }
 
 }  // namespace warpgroup

@@ -1,0 +1,120 @@
+"""Describing arrays to Hopper's copy engine, and choosing which of an epilogue's arrays go through it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+from hipgraph.data_types import DataType
+from hipgraph_hip.arguments import Arguments, TensorMap
+from hipgraph_hip.fusion.group import Access, Fetch, Group, Load
+from hipgraph_hip.memory import VECTOR_BYTES, Array
+from hipgraph_hip.schedule.space import Space, is_aligned, longest_run
+
+TYPES = (DataType.HALF, DataType.BFLOAT16)
+
+# These mirror the kernel files.
+PANEL = 64
+LINE_BYTES = 128
+WARPGROUP_THREADS = 128
+BARRIER_BYTES = 512
+_PATCH = (64, 16, 1)
+
+MOST_COORDINATE = (1 << 31) - (1 << 16)
+MOST_BYTE_STRIDE = (1 << 40) - 1
+_MOST_STAGED_ARRAYS = 3
+_MOST_UNROLLED_VALUES = 16
+
+Move: TypeAlias = tuple[int, int]
+"""An extent and a stride."""
+
+
+class Mapped(NamedTuple):
+    """An array as the copy engine sees it. All its batch axes count along the map's third dim."""
+
+    tensor_map: TensorMap
+    planes: tuple[int, ...]
+    """How many planes a step along each batch axis is."""
+
+
+def mapped(array: Array, inner: Move, outer: Move, batch: Sequence[Move], box: tuple[int, int, int]) -> Mapped | None:
+    """None if the copy engine cannot move this array."""
+    size = array.data_type.size
+    plane_stride = math.gcd(*(stride for _, stride in batch)) or VECTOR_BYTES
+    planes = tuple(stride // plane_stride for _, stride in batch)
+    plane_count = 1 + sum(step * (extent - 1) for step, (extent, _) in zip(planes, batch, strict=True))
+    line_stride = outer[1] if outer[0] > 1 else VECTOR_BYTES
+    dims, strides = (inner[0], outer[0], plane_count), (line_stride * size, plane_stride * size)
+    is_regular = inner[1] == 1 and line_stride > 0 and min(planes) >= 0
+    is_in_range = max(dims) <= MOST_COORDINATE and max(strides) <= MOST_BYTE_STRIDE
+    if not (is_regular and is_in_range and is_aligned(array, [line_stride, plane_stride], VECTOR_BYTES)):
+        return None
+    return Mapped(TensorMap(array, dims, strides, box), planes)
+
+
+class Tiled(Protocol):
+    """A product whose space is batch axes, then row axes, then column axes."""
+
+    @property
+    def group(self) -> Group: ...
+
+    @property
+    def space(self) -> Space: ...
+
+    @property
+    def batch_rank(self) -> int: ...
+
+    @property
+    def row_rank(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Staging:
+    """What matmul/hopper_epilogue.hip needs."""
+
+    arrays: dict[Access, Mapped]
+    """The full-sized 16-bit arrays that the copy engine can move, inputs first."""
+    width: int
+    unrolls: bool
+
+    @classmethod
+    def of(cls, product: Tiled) -> Staging:
+        group, width = product.group, longest_run(product.space.extents[-1], 2)
+        usable = [(each, found) for each in (*group.stores, *group.loads) if (found := _staged(product, each))]
+        chosen = sorted(usable[: _MOST_STAGED_ARRAYS * (width > 1)], key=lambda item: not isinstance(item[0], Load))
+        return cls(dict(chosen), width, len(group.values) <= _MOST_UNROLLED_VALUES)
+
+    def shared_memory(self, consumers: int) -> int:
+        """Each warp has a patch of each array, so each consumer has a panel's worth."""
+        return len(self.arrays) * consumers * PANEL * LINE_BYTES
+
+    def add_to(self, arguments: Arguments, spare: Mapped) -> dict[str, int | bool]:
+        """Returns the settings. As a C array cannot be empty, the `spare` stands in when nothing is staged."""
+        listed = [*self.arrays.values()] or [spare]
+        arguments.add("staged", "TensorMap", [each.tensor_map for each in listed])
+        arguments.add("staged_batch_strides", "Index", [step for each in listed for step in each.planes])
+        inputs = sum(isinstance(access, Load) for access in self.arrays)
+        return {"STAGED_INPUTS": inputs, "STAGED_OUTPUTS": len(self.arrays) - inputs, "UNROLLS_EPILOGUE": self.unrolls}
+
+
+def _staged(product: Tiled, access: Access) -> Mapped | None:
+    moves = list(zip(product.space.extents, product.space.strides(access), strict=True))
+    batch, matrix = moves[: product.batch_rank], moves[product.batch_rank :]
+    rows, columns = _as_one(matrix[: product.row_rank]), _as_one(matrix[product.row_rank :])
+    if access.data_type.size != 2 or isinstance(access, Fetch) or not rows or not columns:
+        return None
+    # A store writes whole 16-byte pieces, even the last of a row, and it writes from every plane.
+    is_exact = columns[0] * 2 % VECTOR_BYTES == 0 and all(stride or extent == 1 for extent, stride in batch)
+    return mapped(access.array, columns, rows, batch, _PATCH) if is_exact or isinstance(access, Load) else None
+
+
+def _as_one(moves: Sequence[Move]) -> Move | None:
+    """Several as one, if they continue each other."""
+    total, step = moves[-1]
+    for extent, stride in reversed(moves[:-1]):
+        if stride != total * step:
+            return None
+        total *= extent
+    return total, step
