@@ -76,7 +76,7 @@ class Band(NamedTuple):
 class Sdpa(Op):
     """o = softmax(scale * q @ k.mT + attn_mask + ALiBi, over the kept keys) @ v.
 
-    q is [B, Hq, Sq, D], k [B, Hk, Skv, D], v [B, Hv, Skv, Dv], of any floating types; o is [B, Hq, Sq, Dv], of any type.
+    q is [B, Hq, Sq, D], k [B, Hk, Skv, D], v [B, Hv, Skv, Dv], of any floating types; o is [B, Hq, Sq, Dv], of any.
     Query head h reads head h // (Hq / Hk) of k, and of v likewise. Backends use the methods, not the fields.
 
     - `attn_mask` is floating and broadcasts to [B, Hq, Sq, Skv]. ALiBi adds slope * (j - d), with d as in `Band`.
