@@ -87,14 +87,15 @@ def _kernel(flash: Flash, target: Target, tile: Tile) -> Kernel:
     stages = min(_MOST_STAGES, (room - query_stages * query_bytes) // stage_bytes)
 
     arguments = flash.new_arguments()
-    for port in "qkv":
-        operand = _operand(flash, port, tile.rows if port == "q" else tile.keys)
-        assert operand
+    operands = {
+        port: each for port in "qkv" if (each := _operand(flash, port, tile.rows if port == "q" else tile.keys))
+    }
+    for port, operand in operands.items():
         arguments.add(port, "TensorMap", operand.tensor_map)
         arguments.add(f"{port}_planes", "Index", operand.planes)
     settings: Settings = {
         **flash.add_shared(arguments, tile.rows, tile.keys, staging.width),
-        **staging.add_to(arguments, spare=operand),
+        **staging.add_to(arguments, spare=operands["q"]),
         "TILE_N": columns,
         "SLABS": 1,
         "STAGES": stages,

@@ -192,7 +192,9 @@ struct Consumer {
       pass_turn();
       complete<1>(scores, keys);
       softmax.weigh(scores, key);
-      warpgroup::settle(scores);  // Or the compiler would put the softmax after the wait.
+      // Waiting for the next stage is a loop, and the compiler moves the wait for P V before anything else.
+      warpgroup::settle(scores);
+      ring.full().wait(ring.parity);
       complete<0>(results[0], values);
       UNROLL for (int i = 0; i < RESULTS; ++i) results[0][i] *= softmax.rescale[Softmax::half_of(i)];
       round_weights();
