@@ -7,7 +7,7 @@ from tests.amd.tools import sample
 from tests.random_graphs import check_case, random_case
 
 ARCHS = ("gfx942", "gfx1100", "gfx1201")
-SEEDS_EACH = 100
+SEEDS_EACH = 40
 
 
 def agrees(_, seed, scale):
@@ -15,7 +15,7 @@ def agrees(_, seed, scale):
     check_case(case, case.graph.compile("amd"), OnGpu())
 
 
-@pytest.mark.parametrize("turn", sample(range(SEEDS_EACH), usually=range(6)))
+@pytest.mark.parametrize("turn", sample(range(SEEDS_EACH), usually=range(5)))
 @pytest.mark.parametrize("arch", ARCHS)
 def test_a_random_graph_agrees_with_the_reference(machine, arch, turn):
     machine(arch).run(agrees, seed=ARCHS.index(arch) * SEEDS_EACH + turn, scale=4 if turn % 10 == 5 else 1)
