@@ -16,14 +16,27 @@ _FORMATS = {"int": "i", "u32": "I", "i64": "q", "float": "f", "double": "d"}
 
 
 @dataclass(frozen=True)
+class Im2col:
+    """How the copy engine walks a window's corner through images, innermost spatial axis first."""
+
+    lower: tuple[int, ...]
+    """Where it starts, from the first pixel."""
+    upper: tuple[int, ...]
+    """How far it may go, from the last pixel."""
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class TensorMap:
     """Describes an array to Hopper's copy engine, innermost dim first."""
 
     array: Array
-    dims: tuple[int, int, int]
-    byte_strides: tuple[int, int]
-    """Of the two outer dims."""
-    box: tuple[int, int, int]
+    dims: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    """Of all dims but the innermost."""
+    box: tuple[int, ...]
+    """What one copy moves along each dim, or with `im2col` its channels and its windows."""
+    im2col: Im2col | None = None
 
 
 Content: TypeAlias = Number | Array | Tensor | TensorMap

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from typing import Any
 
 from hipgraph.offline import Compiled, CompiledKernel
@@ -35,7 +36,9 @@ def compile_build(
                 return {"scalar": keys[content]}
             case TensorMap():
                 shape = {"dims": content.dims, "byte_strides": content.byte_strides, "box": content.box}
-                return {"tensor_map": described(content.array), "data_type": str(content.array.data_type), **shape}
+                walk = {"im2col": asdict(content.im2col)} if content.im2col else {}
+                array = {"tensor_map": described(content.array), "data_type": str(content.array.data_type)}
+                return {**array, **shape, **walk}
             case _:
                 return content if math.isfinite(content) else str(content)
 

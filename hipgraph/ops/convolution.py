@@ -41,6 +41,10 @@ class Convolution(Sliding):
     def flips_filter(self) -> bool:
         return self.conv_mode is ConvolutionMode.CONVOLUTION
 
+    def reaches(self, taps: Dims) -> Dims:
+        """How far the last tap is from the first, on each spatial axis."""
+        return tuple((count - 1) * step for count, step in zip(taps, self.dilation, strict=True))
+
     @staticmethod
     def groups(node: Node) -> int:
         return node.inputs["x"].dims[1] // node.inputs["w"].dims[1]

@@ -21,6 +21,10 @@ class Sliding(Op):
     post_padding: tuple[int, ...]
     stride: tuple[int, ...]
 
+    @property
+    def is_padded(self) -> bool:
+        return any((*self.pre_padding, *self.post_padding))
+
     def _positions(self, x: Tensor, taps: Dims, dilation: tuple[int, ...]) -> Dims:
         """How many places the window takes on each spatial axis."""
         _check_settings(x, {"pre_padding": self.pre_padding, "post_padding": self.post_padding}, least=0)

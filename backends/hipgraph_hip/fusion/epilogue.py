@@ -30,6 +30,9 @@ def product_space(node: Node) -> tuple[Index, Axes]:
         # Where one operand's entries repeat in runs, a batch dim is an axis for the entry and one for the repeat.
         entries = map(min, *(operand.dims[:-2] for operand in node.operands))
         index[:-2] = [new_axes(count, dim // count) for count, dim in zip(entries, dims, strict=False)]
+    if isinstance(node.op, Convolution):
+        groups = Convolution.groups(node)
+        index[1] = new_axes(groups, dims[1] // groups)
     return tuple(index), flatten([index[0], *index[2:], index[1]] if isinstance(node.op, Convolution) else index)
 
 

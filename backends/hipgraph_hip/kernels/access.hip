@@ -8,20 +8,23 @@ constexpr int ROW_AXIS = RANK > 1 ? RANK - 2 : 0, COLUMN_AXIS = RANK - 1;
 
 struct Point { Index along[RANK]; };
 
-// Sets the coordinates from FIRST up to END by reading `position` in the radices `args.radices`.
+// Sets the digits from FIRST up to END by reading `position` in mixed radices.
 template <int FIRST, int END>
-DEVICE void locate(Point& at, Index position, const Arguments& args) {
-  UNROLL for (int axis = END - 1; axis > FIRST; --axis) {
+DEVICE void split_digits(
+    Index* digits, Index position, const Index* radices, const u32* multipliers, const u32* shifts) {
+  UNROLL for (int i = END - 1; i > FIRST; --i) {
     Index quotient;
-    if constexpr (sizeof(Index) == 4) {
-      quotient = (multiply_high(position, args.multipliers[axis]) + u32(position)) >> args.shifts[axis];
-    } else {
-      quotient = position / args.radices[axis];
-    }
-    at.along[axis] = position - quotient * args.radices[axis];
+    if constexpr (sizeof(Index) == 4) quotient = (multiply_high(position, multipliers[i]) + u32(position)) >> shifts[i];
+    else quotient = position / radices[i];
+    digits[i] = position - quotient * radices[i];
     position = quotient;
   }
-  at.along[FIRST] = position;
+  digits[FIRST] = position;
+}
+
+template <int FIRST, int END>
+DEVICE void locate(Point& at, Index position, const Arguments& args) {
+  split_digits<FIRST, END>(at.along, position, args.radices, args.multipliers, args.shifts);
 }
 
 // An array's strides. Bit i of MOVING is clear where stride i is 0, and UNIT_AXIS has a stride of 1.

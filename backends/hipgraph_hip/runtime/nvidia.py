@@ -120,17 +120,24 @@ class NvidiaGpu(Gpu):
                 _checked(driver.cuEventDestroy(end), doing)
 
     def encode_tensor_map(self, tensor_map: TensorMap) -> bytes:
-        driver = self._driver
+        driver, walk = self._driver, tensor_map.im2col
+        box: list[object]
+        if walk:
+            encode, steps = driver.cuTensorMapEncodeIm2col, (1, *walk.steps, 1)
+            box = [[*walk.lower], [*walk.upper], *tensor_map.box]
+        else:
+            encode, steps = driver.cuTensorMapEncodeTiled, (1,) * len(tensor_map.dims)
+            box = [[*map(driver.cuuint32_t, tensor_map.box)]]
         encoded = self._call(
             "describe an array to the copy engine",
-            driver.cuTensorMapEncodeTiled,
+            encode,
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
             len(tensor_map.dims),
             _PLACEHOLDER_ADDRESS,
             [*map(driver.cuuint64_t, tensor_map.dims)],
             [*map(driver.cuuint64_t, tensor_map.byte_strides)],
-            [*map(driver.cuuint32_t, tensor_map.box)],
-            [driver.cuuint32_t(1)] * len(tensor_map.dims),
+            *box,
+            [*map(driver.cuuint32_t, steps)],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

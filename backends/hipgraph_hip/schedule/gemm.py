@@ -1,14 +1,15 @@
-"""A matmul group as both loops see it: [batch, m, k] by [batch, n, k], and a space for the epilogue."""
+"""A matmul or convolution group as both loops see it: [batch, m, k] by [batch, n, k], and a space for the epilogue."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from hipgraph.data_types import DataType, widest_floating
 from hipgraph.ops import Node
-from hipgraph_hip.arguments import Arguments
+from hipgraph_hip.arguments import Arguments, Content
 from hipgraph_hip.fusion.axes import Axes, AxisStrides, leaves, new_axes
 from hipgraph_hip.fusion.group import Access, Group
 from hipgraph_hip.memory import Array, ceil_div
@@ -35,73 +36,55 @@ class Matrix(NamedTuple):
         return abs(self.k_stride) <= abs(self.row_stride)
 
 
+class Operands(NamedTuple):
+    """How a loop gets its operands: all in which a convolution's kernel differs from a matmul's."""
+
+    title: str
+    files: Sequence[str]
+    """In kernels/."""
+    settings: Mapping[str, int | bool | str]
+    fields: Sequence[tuple[str, str, Content | Sequence[Content]]]
+    """For `Arguments.add`."""
+    is_vector: bool = True
+
+
 @dataclass(frozen=True)
 class Gemm:
     group: Group
     node: Node
-    a: Matrix
-    b: Matrix
     k: int
     space: Space
     batch_rank: int
     row_rank: int
-
-    @classmethod
-    def of(cls, group: Group) -> Gemm:
-        product = group.product
-        assert product
-        *batch_index, m_axes, n_axes = product.index
-        k = product.arrays["a"].dims[-1]
-        rows, columns, depth = leaves(m_axes), leaves(n_axes), new_axes(k)
-        batch = tuple(axis for axis in leaves(group.axes) if axis not in rows + columns)
-
-        def operand(array: Array, *matrix: Axes) -> Access:
-            # The smaller operand follows a batch dim's first axis, which counts its entries, or none at all.
-            sizes = zip(array.dims, product.node.result.dims, batch_index, strict=False)
-            return Access(array, (*(axes if own == dim else axes[: own > 1] for own, dim, axes in sizes), *matrix))
-
-        a, b = operand(product.arrays["a"], rows, depth), operand(product.arrays["b"], depth, columns)
-        batch, rows = _fold_batch(batch, rows, a.strides, b.strides)
-        batch, columns = _fold_batch(batch, columns, b.strides, a.strides)
-        stored = group.main_store.strides
-        if rows and stored.get(rows[-1]) == 1:
-            # Epilogues run along the columns, so compute the transpose: B^T A^T.
-            a, b, rows, columns = b, a, columns, rows
-
-        tables = [each.strides for each in group.strided]
-        batch_spans = coalesce(batch, [*tables, a.strides, b.strides])
-        row_spans, column_spans = coalesce(rows, tables), coalesce(columns, tables)
-
-        def matrix(access: Access, axes: Axes) -> Matrix:
-            strides = access.strides
-            (own,), (along_k,) = coalesce(axes, [strides]), coalesce(depth, [strides])
-            batch_strides = tuple(span.stride(strides) for span in batch_spans)
-            return Matrix(access, own.extent, own.stride(strides), along_k.stride(strides), batch_strides)
-
-        space = Space((*batch_spans, *row_spans, *column_spans))
-        return cls(group, product.node, matrix(a, rows), matrix(b, columns), k, space, len(batch_spans), len(row_spans))
-
-    @property
-    def m(self) -> int:
-        return self.a.rows
-
-    @property
-    def n(self) -> int:
-        return self.b.rows
 
     @property
     def batches(self) -> int:
         return math.prod(self.space.extents[: self.batch_rank])
 
     @property
+    def m(self) -> int:
+        return math.prod(self.space.extents[self.batch_rank :][: self.row_rank])
+
+    @property
+    def n(self) -> int:
+        return math.prod(self.space.extents[self.batch_rank + self.row_rank :])
+
+    @property
     def element_type(self) -> DataType:
-        return element_type(self.node)
+        return element_type(self.node, self.k)
 
     def tile_count(self, tile_m: int, tile_n: int) -> int:
         return self.batches * ceil_div(self.m, tile_m) * ceil_div(self.n, tile_n)
 
-    def new_arguments(self) -> Arguments:
-        return Arguments(index_type(self.group, self.space))
+    @property
+    def index_type(self) -> str:
+        return index_type(self.group, self.space)
+
+    def new_arguments(self, operands: Operands) -> Arguments:
+        arguments = Arguments(self.index_type)
+        for field in operands.fields:
+            arguments.add(*field)
+        return arguments
 
     def add_tiling(self, arguments: Arguments, tile_m: int, tile_n: int) -> None:
         """What matmul/tile_order.hip needs."""
@@ -117,10 +100,56 @@ class Gemm:
         return {"RANK": len(self.space.spans), "BATCH_RANK": self.batch_rank, "ROW_RANK": self.row_rank}
 
 
-def element_type(node: Node) -> DataType:
-    """The type in which a matmul's operands are multiplied: the narrowest that loses nothing."""
+@dataclass(frozen=True)
+class MatrixGemm(Gemm):
+    """A matmul, whose operands are plain matrices in memory."""
+
+    a: Matrix
+    b: Matrix
+
+    @classmethod
+    def of(cls, group: Group) -> MatrixGemm:
+        product = group.product
+        assert product
+        *batch_index, m_axes, n_axes = product.index
+        k = product.arrays["a"].dims[-1]
+        rows, columns, depth = leaves(m_axes), leaves(n_axes), new_axes(k)
+        batch = tuple(axis for axis in leaves(group.axes) if axis not in rows + columns)
+
+        def operand(array: Array, *matrix: Axes) -> Access:
+            # The smaller operand follows a batch dim's first axis, which counts its entries, or none at all.
+            sizes = zip(array.dims, product.node.result.dims, batch_index, strict=False)
+            return Access(array, (*(axes if own == dim else axes[: own > 1] for own, dim, axes in sizes), *matrix))
+
+        a, b = operand(product.arrays["a"], rows, depth), operand(product.arrays["b"], depth, columns)
+        batch, rows = _fold_batch(batch, rows, a.strides, b.strides)
+        batch, columns = _fold_batch(batch, columns, b.strides, a.strides)
+        if is_stored_by_columns(group, rows):
+            a, b, rows, columns = b, a, columns, rows
+
+        tables = [each.strides for each in group.strided]
+        batch_spans = coalesce(batch, [*tables, a.strides, b.strides])
+        row_spans, column_spans = coalesce(rows, tables), coalesce(columns, tables)
+
+        def matrix(access: Access, axes: Axes) -> Matrix:
+            strides = access.strides
+            (own,), (along_k,) = coalesce(axes, [strides]), coalesce(depth, [strides])
+            batch_strides = tuple(span.stride(strides) for span in batch_spans)
+            return Matrix(access, own.extent, own.stride(strides), along_k.stride(strides), batch_strides)
+
+        space = Space((*batch_spans, *row_spans, *column_spans))
+        return cls(group, product.node, k, space, len(batch_spans), len(row_spans), matrix(a, rows), matrix(b, columns))
+
+
+def is_stored_by_columns(group: Group, rows: Axes) -> bool:
+    """Epilogues run along the rows, so the kernel then computes the transpose: B^T A^T."""
+    return bool(rows) and group.main_store.strides.get(rows[-1]) == 1
+
+
+def element_type(node: Node, k: int) -> DataType:
+    """The type in which a product's operands are multiplied: the narrowest that loses nothing."""
     types, arithmetic = {operand.data_type for operand in node.operands}, node.arithmetic_type
-    cannot_overflow = node.operands[0].dims[-1] <= _MOST_EXACT_INT8_TERMS
+    cannot_overflow = k <= _MOST_EXACT_INT8_TERMS
     if types == {DataType.INT8} and (arithmetic is DataType.INT32 or cannot_overflow):
         return DataType.INT8
     if arithmetic is DataType.FLOAT and widest_floating(types).size == 2:

@@ -1,14 +1,15 @@
-"""Scheduling a matmul on the Hopper loop."""
+"""Scheduling a product on the Hopper loop."""
 
 from functools import partial
 from typing import NamedTuple
 
+from hipgraph_hip.arguments import TensorMap
 from hipgraph_hip.expression import C_TYPES, write_staged_expression
 from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.runtime.interface import Geometry
 from hipgraph_hip.schedule.copy_engine import BARRIER_BYTES, PANEL, WARPGROUP_THREADS, Mapped, Staging, mapped
-from hipgraph_hip.schedule.gemm import Gemm, Matrix
+from hipgraph_hip.schedule.gemm import Gemm, Matrix, MatrixGemm, Operands
 from hipgraph_hip.target import Target
 
 _CONSUMERS = 2
@@ -49,7 +50,7 @@ def _mapped_operand(gemm: Gemm, matrix: Matrix) -> Mapped | None:
     return mapped(matrix.access.array, inner, outer, batch, (PANEL, PANEL, 1))
 
 
-def why_not_hopper(gemm: Gemm) -> str | None:
+def why_not_hopper(gemm: MatrixGemm) -> str | None:
     if {gemm.a.access.data_type, gemm.b.access.data_type} != {gemm.element_type}:
         return "its operands are widened on the way"
     if not (_mapped_operand(gemm, gemm.a) and _mapped_operand(gemm, gemm.b)):
@@ -57,10 +58,27 @@ def why_not_hopper(gemm: Gemm) -> str | None:
     return None
 
 
-def hopper_candidates(gemm: Gemm, target: Target) -> Candidates:
+def matrix_panels(gemm: MatrixGemm) -> Operands:
+    a, b = _mapped_operand(gemm, gemm.a), _mapped_operand(gemm, gemm.b)
+    assert a
+    assert b
+    return Operands(
+        "matmul",
+        ["matmul/hopper_operands"],
+        {"A_K_MAJOR": gemm.a.is_k_major, "B_K_MAJOR": gemm.b.is_k_major},
+        [
+            ("a", "TensorMap", a.tensor_map),
+            ("b", "TensorMap", b.tensor_map),
+            ("a_batch_strides", "Index", a.planes),
+            ("b_batch_strides", "Index", b.planes),
+        ],
+    )
+
+
+def hopper_candidates(gemm: Gemm, operands: Operands, target: Target) -> Candidates:
     staging = Staging.of(gemm)
     tiles = sorted(_TILES, key=lambda tile: _cost(gemm, tile, target, staging))
-    return [partial(_kernel, gemm, target, tile, staging) for tile in tiles]
+    return [partial(_kernel, gemm, operands, target, tile, staging) for tile in tiles]
 
 
 def _cost(gemm: Gemm, tile: Tile, target: Target, staging: Staging) -> float:
@@ -75,12 +93,13 @@ def _cost(gemm: Gemm, tile: Tile, target: Target, staging: Staging) -> float:
     return rounds * (math_time + epilogue_time)
 
 
-def _kernel(gemm: Gemm, target: Target, tile: Tile, staging: Staging) -> Kernel:
+def _kernel(gemm: Gemm, operands: Operands, target: Target, tile: Tile, staging: Staging) -> Kernel:
     fixed_bytes = staging.shared_memory(_CONSUMERS) + BARRIER_BYTES
     stage_bytes = (tile.m + tile.n) * PANEL * gemm.element_type.size
     stages = min(_MOST_STAGES, (target.shared_memory - fixed_bytes) // stage_bytes)
     settings: dict[str, int | bool | str] = {
         **gemm.ranks,
+        **operands.settings,
         "Element": C_TYPES[gemm.element_type],
         "Accumulator": "float",
         "TILE_M": tile.m,
@@ -90,19 +109,11 @@ def _kernel(gemm: Gemm, target: Target, tile: Tile, staging: Staging) -> Kernel:
         "CLUSTER": tile.cluster,
         "STAGES": stages,
         "BAND_TILES": _BAND_ROWS // (tile.m * tile.cluster),
-        "A_K_MAJOR": gemm.a.is_k_major,
-        "B_K_MAJOR": gemm.b.is_k_major,
         "WIDTH": staging.width,
     }
-    a, b = _mapped_operand(gemm, gemm.a), _mapped_operand(gemm, gemm.b)
-    assert a
-    assert b
-    arguments = gemm.new_arguments()
-    arguments.add("a", "TensorMap", a.tensor_map)
-    arguments.add("b", "TensorMap", b.tensor_map)
-    settings |= staging.add_to(arguments, spare=a)
-    arguments.add("a_batch_strides", "Index", a.planes)
-    arguments.add("b_batch_strides", "Index", b.planes)
+    arguments = gemm.new_arguments(operands)
+    any_map = next(content for _, _, content in operands.fields if isinstance(content, TensorMap))
+    settings |= staging.add_to(arguments, spare=Mapped(any_map, (0,)))
     gemm.add_tiling(arguments, tile.m * tile.cluster, tile.n)
 
     name = kernel_name(gemm.group)
@@ -112,6 +123,7 @@ def _kernel(gemm: Gemm, target: Target, tile: Tile, staging: Staging) -> Kernel:
         "matmul/tile_order",
         "matmul/hopper_pipeline",
         "matmul/hopper_epilogue",
+        *operands.files,
         "matmul/hopper",
     ]
     source = write_source(target, name, settings, arguments, expression, family)
@@ -120,7 +132,7 @@ def _kernel(gemm: Gemm, target: Target, tile: Tile, staging: Staging) -> Kernel:
         clusters * tile.cluster, (1 + _CONSUMERS) * WARPGROUP_THREADS, stages * stage_bytes + fixed_bytes
     )
     method = (
-        f"Hopper matmul loop, wgmma on {gemm.element_type}, {tile.m} x {tile.n} tiles, {stages}-stage"
+        f"Hopper {operands.title} loop, wgmma on {gemm.element_type}, {tile.m} x {tile.n} tiles, {stages}-stage"
         + ", consumers take turns" * tile.takes_turns
         + f", clusters of {tile.cluster}" * (tile.cluster > 1)
     )

@@ -9,9 +9,8 @@ from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.schedule import copy_engine, hopper
-from hipgraph_hip.schedule.gemm import Gemm
-from hipgraph_hip.schedule.portable import portable_candidates
-from hipgraph_hip.schedule.portable_tiles import FMA, matrix_instruction
+from hipgraph_hip.schedule.gemm import MatrixGemm
+from hipgraph_hip.schedule.portable import matrix_loaders, portable_candidates
 
 # Below this, a packing kernel's launch costs more than unaligned loads do. So does its traffic when a matmul
 # uses each element of the operand only a few times.
@@ -46,15 +45,10 @@ def packing_order(policy: Policy, node: Node, port: str, operand: Array) -> Sequ
 
 
 def candidates(policy: Policy, group: Group) -> Candidates:
-    gemm, target, notes = Gemm.of(group), policy.target, policy.notes
-    element = gemm.element_type
-    if policy.uses_hopper and element in copy_engine.TYPES:
+    gemm, notes = MatrixGemm.of(group), policy.notes
+    if policy.uses_hopper and gemm.element_type in copy_engine.TYPES:
         obstacle = hopper.why_not_hopper(gemm)
         if not obstacle:
-            return hopper.hopper_candidates(gemm, target)
+            return hopper.hopper_candidates(gemm, hopper.matrix_panels(gemm), policy.target)
         notes += (f"it is not on the Hopper loop, because {obstacle}",)
-    instruction = matrix_instruction(target, element, tf32=policy.tf32)
-    if instruction is FMA:
-        would_tf32 = matrix_instruction(target, element, tf32=True) is not FMA
-        notes += (f"it uses no matrix instruction for {element} on {target.chip}" + "; tf32=True would" * would_tf32,)
-    return portable_candidates(gemm, target, instruction if policy.uses_matrix_cores else FMA, notes)
+    return portable_candidates(gemm, matrix_loaders(gemm), policy, notes)

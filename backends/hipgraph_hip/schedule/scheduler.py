@@ -11,7 +11,7 @@ from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.lowering.attention_shape import SplitSdpa
 from hipgraph_hip.memory import Array
 from hipgraph_hip.policy import Policy
-from hipgraph_hip.schedule import attention, matmul
+from hipgraph_hip.schedule import attention, convolution, matmul
 from hipgraph_hip.schedule.map import map_candidates
 from hipgraph_hip.schedule.reduce import reduce_candidates
 
@@ -26,6 +26,7 @@ class _Family(Protocol):
 
 _PRODUCTS: dict[type[Op], _Family] = {
     ops.Matmul: matmul,
+    ops.Convolution: convolution,
     ops.Sdpa: attention,
     SplitSdpa: attention,
 }

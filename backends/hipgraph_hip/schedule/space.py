@@ -73,20 +73,25 @@ def longest_run(extent: int, most: int) -> int:
     return math.gcd(extent, most)
 
 
-def index_type(group: Group, space: Space) -> str:
-    """32-bit indices are much cheaper, and nearly always enough."""
+def index_type(group: Group, space: Space, largest: int = 0) -> str:
+    """32-bit indices are much cheaper, and nearly always enough. `largest` is any other that the kernel computes."""
     reaches = [layout.span(array.dims, array.strides) for array in group.arrays]
     counts = [math.prod(space.extents), *(max(array.dims) for array in group.arrays)]
-    return "int" if max(*reaches, *counts) <= _MOST_32_BIT_ELEMENTS else "i64"
+    return "int" if max(*reaches, *counts, largest) <= _MOST_32_BIT_ELEMENTS else "i64"
+
+
+def radix_fields(radices: Sequence[int], prefix: str = "") -> list[tuple[str, str, Sequence[int]]]:
+    """What `split_digits` needs. For n < 2^31, n / d is (high half of n * multiplier, plus n) >> shift."""
+    shifts = [(radix - 1).bit_length() for radix in radices]
+    multipliers = [(((1 << s) - d) << 32) // d + 1 & 0xFFFFFFFF for d, s in zip(radices, shifts, strict=True)]
+    return [
+        (f"{prefix}radices", "Index", radices),
+        (f"{prefix}multipliers", "u32", multipliers),
+        (f"{prefix}shifts", "u32", shifts),
+    ]
 
 
 def add_radices(arguments: Arguments, radices: Sequence[int]) -> None:
-    """What `locate` needs. For n < 2^31, n / d is (high half of n * multiplier, plus n) >> shift."""
-    shifts = [(radix - 1).bit_length() for radix in radices]
-    arguments.add("radices", "Index", radices)
-    arguments.add(
-        "multipliers",
-        "u32",
-        [(((1 << s) - d) << 32) // d + 1 & 0xFFFFFFFF for d, s in zip(radices, shifts, strict=True)],
-    )
-    arguments.add("shifts", "u32", shifts)
+    """What `locate` needs."""
+    for field in radix_fields(radices):
+        arguments.add(*field)

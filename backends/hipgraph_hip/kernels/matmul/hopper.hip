@@ -33,30 +33,22 @@ struct Schedule {
   }
 };
 
-template <bool K_MAJOR, int SHARERS>
-DEVICE void fetch_panel(u32 to, const TensorMap& map, int row, int k, int plane, Barrier done) {
-  const int x = K_MAJOR ? k : row, y = K_MAJOR ? row : k;
-  if constexpr (SHARERS > 1) tma::multicast(to, map, x, y, plane, done, (1 << SHARERS) - 1);
-  else tma::load(to, map, x, y, plane, done);
-}
-
 DEVICE void produce(const Arguments& args, Ring ring) {
   const Schedule schedule{args};
   for (u32 position = schedule.first; position < args.tiles; position += schedule.stride) {
     const TileIndex tile = schedule.tile(position);
-    const Point batch = batch_point(args, tile.batch);
-    const int a_plane = batch_offset(args.a_batch_strides, batch), b_plane = batch_offset(args.b_batch_strides, batch);
+    const Panels panels{args, tile.batch};
     for (int k = 0; k < args.k; k += PANEL, ring.advance()) {
       ring.empty().wait(ring.parity ^ 1);
       ring.full().arrive_expecting(STAGE_BYTES);
       UNROLL for (int i = 0; i < A_PANELS; ++i) {
         const u32 to = ring.stage() + i * PANEL_BYTES;
-        fetch_panel<A_K_MAJOR, 1>(to, args.a, tile.row * TILE_M + i * PANEL, k, a_plane, ring.full());
+        panels.fetch_a(to, tile.row * TILE_M + i * PANEL, k, ring.full());
       }
       UNROLL for (int i = 0; i < B_PANELS; ++i) {
         if (i % CLUSTER != schedule.rank) continue;
         const u32 to = ring.stage() + (A_PANELS + i) * PANEL_BYTES;
-        fetch_panel<B_K_MAJOR, CLUSTER>(to, args.b, tile.column * TILE_N + i * PANEL, k, b_plane, ring.full());
+        panels.fetch_b(to, tile.column * TILE_N + i * PANEL, k, ring.full());
       }
     }
   }

@@ -15,6 +15,13 @@ DEVICE u64 descriptor(u32 address, int step) {
   return SWIZZLE_128 | EIGHT_LINES << 32 | (start + (NEXT_ROWS << 16));
 }
 
+// Fetches a box for this block alone, or for the SHARERS blocks of its cluster.
+template <int SHARERS>
+DEVICE void fetch_box(u32 to, const TensorMap& map, int x, int y, int z, Barrier done) {
+  if constexpr (SHARERS > 1) tma::multicast(to, map, x, y, z, done, (1 << SHARERS) - 1);
+  else tma::load(to, map, x, y, z, done);
+}
+
 // One thread's place in a ring of COUNT stages. The producer waits for `empty` and the consumers for `full`.
 template <int COUNT, int SIZE>
 struct RingOf {

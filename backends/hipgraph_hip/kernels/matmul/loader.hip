@@ -4,8 +4,9 @@
 // K_MAJOR says whether neighbours in memory differ in k or in the row; neighbouring threads follow them.
 // VECTOR says that those neighbours form aligned runs that end with the matrix.
 
+// One thread's pieces of a tile, on their way. A loader adds where they come from.
 template <class Source, int ROWS, bool K_MAJOR, bool VECTOR, bool FROM_LAST_THREAD>
-struct Loader {
+struct Pieces {
   // A piece is one chunk of k in PIECE_ROWS rows. It takes several rows only to be transposed.
   static constexpr bool TRANSPOSES = VECTOR && !K_MAJOR;
   static constexpr int PIECE_ROWS = !TRANSPOSES ? 1 : CHUNK_K < 8 ? CHUNK_K : 8;
@@ -15,8 +16,6 @@ struct Loader {
   static constexpr int LOADS = PIECE_ROWS * CHUNK_K / LENGTH;
 
   Run<Source, LENGTH> staged[OWN_PIECES][LOADS];
-  const Source* matrix;
-  Index row_offsets[OWN_PIECES], k_stride;
 
   // With fewer pieces than threads, A's go to the first threads and B's to the last.
   static DEVICE int piece(int i) {
@@ -25,6 +24,30 @@ struct Loader {
   static DEVICE bool is_idle() { return PIECES < THREADS && u32(piece(0)) >= PIECES; }
   static DEVICE int row_of(int i) { return (K_MAJOR ? u32(piece(i)) / ROW_CHUNKS : u32(piece(i)) % PIECES_DOWN) * PIECE_ROWS; }
   static DEVICE int chunk_of(int i) { return K_MAJOR ? u32(piece(i)) % ROW_CHUNKS : u32(piece(i)) / PIECES_DOWN; }
+
+  DEVICE void commit(u8* tile) const {
+    if (is_idle()) return;
+    UNROLL for (int i = 0; i < OWN_PIECES; ++i) {
+      const Cursor cursor = {afresh(Cursor::at(row_of(i), chunk_of(i)).offset)};
+      UNROLL for (int row = 0; row < PIECE_ROWS; ++row) chunk(staged[i], row).store(tile + cursor.plus(row, 0).offset);
+    }
+  }
+
+  static DEVICE Chunk chunk(const Run<Source, LENGTH>* loads, int row) {
+    auto bits = [&](int k) { return LOADS == 1 ? loads[0].bits(k) : loads[k].bits(row); };
+    if constexpr (is_same<Source, Element> && LOADS == 1) return loads[0];
+    else if constexpr (is_same<Source, Element>) return Chunk::of_bits(bits);
+    else return Chunk::of_values([&](int k) { return Value<Element>(decode<Source>(bits(k))); });
+  }
+};
+
+template <class Source, int ROWS, bool K_MAJOR, bool VECTOR, bool FROM_LAST_THREAD>
+struct Loader : Pieces<Source, ROWS, K_MAJOR, VECTOR, FROM_LAST_THREAD> {
+  using Base = Pieces<Source, ROWS, K_MAJOR, VECTOR, FROM_LAST_THREAD>;
+  using Base::OWN_PIECES, Base::PIECE_ROWS, Base::LOADS, Base::staged, Base::is_idle, Base::row_of, Base::chunk_of;
+
+  const Source* matrix;
+  Index row_offsets[OWN_PIECES], k_stride;
 
   // Rows past the edge repeat the last ones. They only reach results that are never stored.
   DEVICE Loader(const Source* matrix, Index first_row, Index rows, Index row_stride, Index k_stride)
@@ -45,20 +68,5 @@ struct Loader {
         else staged[i][load].load(matrix + (row_offsets[i] + k * k_stride));
       }
     }
-  }
-
-  DEVICE void commit(u8* tile) const {
-    if (is_idle()) return;
-    UNROLL for (int i = 0; i < OWN_PIECES; ++i) {
-      const Cursor cursor = {afresh(Cursor::at(row_of(i), chunk_of(i)).offset)};
-      UNROLL for (int row = 0; row < PIECE_ROWS; ++row) chunk(staged[i], row).store(tile + cursor.plus(row, 0).offset);
-    }
-  }
-
-  static DEVICE Chunk chunk(const Run<Source, LENGTH>* loads, int row) {
-    auto bits = [&](int k) { return LOADS == 1 ? loads[0].bits(k) : loads[k].bits(row); };
-    if constexpr (is_same<Source, Element> && LOADS == 1) return loads[0];
-    else if constexpr (is_same<Source, Element>) return Chunk::of_bits(bits);
-    else return Chunk::of_values([&](int k) { return Value<Element>(decode<Source>(bits(k))); });
   }
 };

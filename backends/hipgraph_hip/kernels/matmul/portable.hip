@@ -89,10 +89,8 @@ KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
   const TileIndex tile = tile_at(position_of_block(args.tiles), args.tile_rows, args.tile_columns);
   const Point batch = batch_point(args, tile.batch);
   const Index first_row = tile.row * TILE_M, first_column = tile.column * TILE_N;
-  Loader<A, TILE_M, A_K_MAJOR, A_VECTOR, false> a(
-      args.a + batch_offset(args.a_batch_strides, batch), first_row, args.m, args.a_row_stride, args.a_k_stride);
-  Loader<B, TILE_N, B_K_MAJOR, B_VECTOR, true> b(
-      args.b + batch_offset(args.b_batch_strides, batch), first_column, args.n, args.b_row_stride, args.b_k_stride);
+  auto a = a_loader(args, tile.batch, first_row);
+  auto b = b_loader(args, tile.batch, first_column);
   Wave wave;
 
   // The last tile of k is the only one that can be partial. Taking it first leaves the loop with no guards.

@@ -1,0 +1,16 @@
+// A matmul's operands for the Hopper loop: the panels of two matrices in memory.
+
+struct Panels {
+  const Arguments& args;
+  const Index batch;
+  const int a_plane = batch_offset(args.a_batch_strides, batch_point(args, batch));
+  const int b_plane = batch_offset(args.b_batch_strides, batch_point(args, batch));
+
+  DEVICE void fetch_a(u32 to, int row, int k, Barrier done) const {
+    fetch_box<1>(to, args.a, A_K_MAJOR ? k : row, A_K_MAJOR ? row : k, a_plane, done);
+  }
+
+  DEVICE void fetch_b(u32 to, int column, int k, Barrier done) const {
+    fetch_box<CLUSTER>(to, args.b, B_K_MAJOR ? k : column, B_K_MAJOR ? column : k, b_plane, done);
+  }
+};

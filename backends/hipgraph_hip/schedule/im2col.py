@@ -1,0 +1,105 @@
+"""A convolution's operands on the Hopper loop, whose copy engine gathers the windows in its im2col mode."""
+
+import math
+from dataclasses import replace
+
+from hipgraph.data_types import DataType
+from hipgraph.ops import Convolution, Node
+from hipgraph_hip.arguments import Im2col, TensorMap
+from hipgraph_hip.kernel import Candidates
+from hipgraph_hip.memory import VECTOR_BYTES, Array, round_up
+from hipgraph_hip.schedule.copy_engine import MOST_BYTE_STRIDE, MOST_COORDINATE, PANEL
+from hipgraph_hip.schedule.hopper import hopper_candidates
+from hipgraph_hip.schedule.implicit_gemm import ImplicitGemm
+from hipgraph_hip.target import Target
+
+_LEAST_CHANNELS = 16
+"""With fewer, over three quarters of each stage would be zeros."""
+_MOST_STRIDE = 8
+_WINDOW_BITS = 16
+"""The spatial axes share this many for each corner of the walk, and for a tap's reach."""
+
+
+def shape_obstacle(node: Node) -> str | None:
+    """Why the Hopper loop cannot take this convolution in any layout."""
+    op, (x, w) = node.op, node.operands
+    assert isinstance(op, Convolution)
+    channels, taps = w.dims[1], w.dims[2:]
+    limit = 1 << _WINDOW_BITS // len(taps)
+    walk = _walk(op, taps)
+    depth = round_up(channels, PANEL) * math.prod(taps)
+    if x.data_type is not w.data_type or node.arithmetic_type is not DataType.FLOAT:
+        return "its operands are widened on the way"
+    if channels < _LEAST_CHANNELS:
+        return f"a filter has fewer than {_LEAST_CHANNELS} channels"
+    if Convolution.groups(node) > 1 and channels % PANEL:
+        return f"the channels of a group are not a multiple of {PANEL}"
+    if max(op.stride) > _MOST_STRIDE:
+        return f"the copy engine takes strides up to {_MOST_STRIDE}"
+    if max(op.reaches(taps)) >= limit or not all(-limit <= 2 * end < limit for end in (*walk.lower, *walk.upper)):
+        return "its window or its padding is too large for the copy engine"
+    if max(*x.dims, *node.result.dims, depth) > MOST_COORDINATE:
+        return "a dim is too large for the copy engine"
+    return None
+
+
+def is_mappable(port: str, array: Array) -> bool:
+    return (_image_strides(array) if port == "x" else _filter_strides(array)) is not None
+
+
+def why_not_hopper(gemm: ImplicitGemm) -> str | None:
+    is_laid_out = is_mappable("x", gemm.x) and is_mappable("w", gemm.w)
+    layout_obstacle = "the copy engine needs contiguous channels that are aligned to 16 bytes"
+    return shape_obstacle(gemm.node) or (None if is_laid_out else layout_obstacle)
+
+
+def im2col_candidates(gemm: ImplicitGemm, target: Target) -> Candidates:
+    x, w = gemm.x, gemm.w
+    (images, all_channels, *sizes), (filter_count, channels, *taps) = x.dims, w.dims
+    image_strides, filter_strides = _image_strides(x), _filter_strides(w)
+    assert image_strides
+    assert filter_strides
+    walk = _walk(gemm.op, w.dims[2:])
+    windows = TensorMap(x, (all_channels, *reversed(sizes), images), image_strides, (PANEL, PANEL), walk)
+    filters = TensorMap(w, (channels, math.prod(taps), filter_count), filter_strides, (PANEL, 1, PANEL))
+    a, b = (filters, windows) if gemm.is_transposed else (windows, filters)
+
+    gemm = replace(gemm, k=round_up(channels, PANEL) * math.prod(taps))
+    shared = gemm.operands("hopper", channels_last=True)
+    operands = shared._replace(
+        settings={**shared.settings, "A_K_MAJOR": True, "B_K_MAJOR": True},
+        fields=[("a", "TensorMap", a), ("b", "TensorMap", b), *shared.fields],
+    )
+    return hopper_candidates(gemm, operands, target)
+
+
+def _walk(op: Convolution, taps: tuple[int, ...]) -> Im2col:
+    """A window's corner starts in the padding, and stops where its last tap meets the end of the padding."""
+    lower = tuple(-before for before in op.pre_padding)
+    upper = tuple(after - reach for after, reach in zip(op.post_padding, op.reaches(taps), strict=True))
+    return Im2col(lower[::-1], upper[::-1], op.stride[::-1])
+
+
+def _image_strides(x: Array) -> tuple[int, ...] | None:
+    return _byte_strides(x, [(x.dims[dim], x.strides[dim]) for dim in (*range(len(x.dims) - 1, 1, -1), 0)])
+
+
+def _filter_strides(w: Array) -> tuple[int, ...] | None:
+    """All the taps count along one dim of the map."""
+    tap_strides = [stride for dim, stride in zip(w.dims[2:], w.strides[2:], strict=True) if dim > 1]
+    step = tap_strides[-1] if tap_strides else 0
+    if any(w.dims[dim] > 1 and w.strides[dim] != step * math.prod(w.dims[dim + 1 :]) for dim in range(2, len(w.dims))):
+        return None
+    return _byte_strides(w, [(math.prod(w.dims[2:]), step), (w.dims[0], w.strides[0])])
+
+
+def _byte_strides(array: Array, outer: list[tuple[int, int]]) -> tuple[int, ...] | None:
+    """Of a map's dims outside the channels, given their extents and strides. None if the copy engine refuses them."""
+    size = array.data_type.size
+    strides, covered = [], round_up(array.dims[1] * size, VECTOR_BYTES)
+    for extent, stride in outer:
+        # A dim of size 1 never uses its stride, but must still have a valid one.
+        strides.append(stride * size if extent > 1 else covered)
+        covered = strides[-1] * extent
+    is_valid = all(0 < stride <= MOST_BYTE_STRIDE and stride % VECTOR_BYTES == 0 for stride in strides)
+    return tuple(strides) if is_valid and array.strides[1] == 1 and array.alignment == VECTOR_BYTES else None

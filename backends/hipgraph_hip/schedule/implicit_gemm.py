@@ -1,0 +1,63 @@
+"""A convolution group as a product: for each group of channels, its windows by its filters."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from hipgraph import layout
+from hipgraph.ops import Convolution
+from hipgraph_hip.fusion.axes import flatten, leaves
+from hipgraph_hip.fusion.group import Group
+from hipgraph_hip.memory import Array
+from hipgraph_hip.schedule.gemm import Gemm, Operands, is_stored_by_columns
+from hipgraph_hip.schedule.space import Space, coalesce, index_type, radix_fields
+
+
+@dataclass(frozen=True)
+class ImplicitGemm(Gemm):
+    op: Convolution
+    x: Array
+    w: Array
+    is_transposed: bool
+    """Whether the filters are the rows, and the windows the columns."""
+
+    @classmethod
+    def of(cls, group: Group) -> ImplicitGemm:
+        product = group.product
+        assert product
+        node, x, w = product.node, product.arrays["x"], product.arrays["w"]
+        assert isinstance(node.op, Convolution)
+        images, channels, *positions = product.index
+        group_rank = int(Convolution.groups(node) > 1)
+        windows, filters = flatten([images, *positions]), leaves(channels[group_rank:])
+        is_transposed = is_stored_by_columns(group, windows)
+        matrix = (filters, windows) if is_transposed else (windows, filters)
+        tables = [each.strides for each in group.strided]
+        batch, rows, columns = (coalesce(axes, tables) for axes in (leaves(channels[:group_rank]), *matrix))
+        space = Space((*batch, *rows, *columns))
+        return cls(group, node, math.prod(w.dims[1:]), space, len(batch), len(rows), node.op, x, w, is_transposed)
+
+    @property
+    def index_type(self) -> str:
+        """Offsets are also computed for the padding, as if it were in memory."""
+        padded = (
+            *self.x.dims[:2],
+            *map(sum, zip(self.x.dims[2:], self.op.pre_padding, self.op.post_padding, strict=True)),
+        )
+        return index_type(self.group, self.space, max(self.k, *padded, layout.span(padded, self.x.strides)))
+
+    def operands(self, loop: str, *, channels_last: bool) -> Operands:
+        """What convolution/windows.hip needs, for the `loop` to add its own to."""
+        op, taps, (images, _, *positions) = self.op, self.w.dims[2:], self.node.result.dims
+        channels = self.k // math.prod(taps)
+        settings = {"SPATIAL": len(taps), "IS_TRANSPOSED": self.is_transposed, "CHANNELS_LAST": channels_last}
+        fields = [
+            *radix_fields((images, *positions), "window_"),
+            *radix_fields((*taps, channels) if channels_last else (channels, *taps), "k_"),
+            ("stride", "Index", op.stride),
+            ("padding", "Index", op.pre_padding),
+            ("first_reach", "Index", [reach * op.flips_filter for reach in op.reaches(taps)]),
+            ("reach_step", "Index", [-step if op.flips_filter else step for step in op.dilation]),
+        ]
+        return Operands("convolution", ["convolution/windows", f"convolution/{loop}_operands"], settings, fields)

@@ -1,0 +1,116 @@
+"""Convolution and pooling on emulated GPUs, and the machine code of the convolution's loop."""
+
+import itertools
+import os
+
+import pytest
+
+from hipgraph_hip.runtime.amd_code_object import usage
+from tests.amd import disassembly
+from tests.amd.gpu_arrays import OnGpu
+from tests.amd.matmuls import INSTRUCTIONS, disagreements, plan_for_each_tile
+from tests.amd.test_matmul_tiles import places
+from tests.amd.tools import TESTS_ALL, sample
+from tests.convolutions import CONVOLUTIONS, LAYOUTS, POOLINGS, WIDE, check_pooling, convolution
+from tests.random_graphs import check_case, random_case
+
+ARCHS = ("gfx942", "gfx1100", "gfx1201")
+SEEDS_EACH = 100
+
+
+def few(names):
+    return [tuple(name.split("-")) for name in names.split()]
+
+
+def convolves(_, name, order, data_type="bfloat16", matmul="auto"):
+    os.environ["HIPGRAPH_MATMUL"] = matmul
+    graph = CONVOLUTIONS[name](data_type, order)
+    plan = graph.compile("amd")
+    assert len(plan.kernels) == 1, plan.explain()
+    assert not disagreements(graph, plan)
+
+
+FEW_CONVOLUTIONS = """
+    gfx1100-flipped-channels_first gfx1201-three_channels-channels_last gfx1201-groups_of_runs-channels_last
+    gfx942-multiplied-channels_last
+"""
+
+
+@pytest.mark.parametrize(
+    ("arch", "name", "order"), sample(itertools.product(ARCHS, CONVOLUTIONS, LAYOUTS), usually=few(FEW_CONVOLUTIONS))
+)
+def test_a_convolution_is_one_right_kernel(machine, arch, name, order):
+    machine(arch).run(convolves, name, order)
+
+
+EVERY_TYPE = itertools.product(LAYOUTS, ["float16", "float32", "float64", "int8", "int32"], ["auto", "no-matrix-cores"])
+
+
+@pytest.mark.parametrize(
+    ("order", "data_type", "matmul"), sample(EVERY_TYPE, usually=[("channels_last", "int8", "no-matrix-cores")])
+)
+def test_other_types(machine, order, data_type, matmul):
+    machine("gfx942").run(convolves, "volume", order, data_type, matmul)
+
+
+def observe(stand_in, data_type, result_order, most_tiles):
+    graph, observed = WIDE["uneven"](data_type, result_order=result_order), []
+    for plan in itertools.islice(plan_for_each_tile(graph), most_tiles):
+        observed.append((plan.kernels[0].method, disagreements(graph, plan), stand_in.launches.pop().function.binary))
+    return observed
+
+
+EVERY_LOOP = itertools.product(ARCHS, ["bfloat16", "float32", "int8"], LAYOUTS)
+
+
+@pytest.mark.parametrize(
+    ("arch", "data_type", "result_order"), sample(EVERY_LOOP, usually=few("gfx942-bfloat16-channels_last"))
+)
+def test_each_tile_is_right_and_loads_16_bytes_without_spilling(machine, arch, data_type, result_order):
+    for method, wrong, binary in machine(arch).run(observe, data_type, result_order, None if TESTS_ALL else 1):
+        assert not wrong, method
+        assert (usage(binary).spills, usage(binary).scratch_bytes) == (0, 0), method
+        code = disassembly.instructions(binary)
+        loops = [loop for loop in disassembly.loops(code) if places(INSTRUCTIONS[arch][data_type], loop)]
+        loop = max((loop for loop in loops if not places("global_store", loop)), key=len)
+        assert places("^(global|flat|buffer)_load", loop) == places("^global_load_(dwordx4|b128) ", loop) != [], method
+
+
+def packs(_):
+    graph = convolution([2, 32, 24, 24], [64, 32, 3, 3], order="channels_first", padding=1)
+    plan = graph.compile("amd")
+    assert plan.explain().count("aligned copy") == 2
+    assert "element by element" not in plan.explain().partition("portable convolution loop")[2]
+    assert not disagreements(graph, plan)
+
+
+@pytest.mark.parametrize("arch", sample(ARCHS, usually=["gfx942"]))
+def test_a_large_channel_first_convolution_runs_on_copies(machine, arch):
+    machine(arch).run(packs)
+
+
+def pools(_, name, order, data_type):
+    graph = POOLINGS[name](data_type, order)
+    plan = graph.compile("amd")
+    assert len(plan.kernels) == 1, plan.explain()
+    check_pooling(graph, plan)
+
+
+FEW_POOLINGS = "gfx942-indexed-channels_last-bfloat16 gfx1100-real_average-channels_first-bfloat16"
+EVERY_POOLING = itertools.product(ARCHS[:2], POOLINGS, LAYOUTS, ["bfloat16", "int8"])
+
+
+@pytest.mark.parametrize(("arch", "name", "order", "data_type"), sample(EVERY_POOLING, usually=few(FEW_POOLINGS)))
+def test_pooling_is_one_right_kernel_even_with_ties(machine, arch, name, order, data_type):
+    machine(arch).run(pools, name, order, data_type)
+
+
+def agrees(_, seed, scale):
+    case = random_case(seed, scale=scale, families=("convolution",))
+    check_case(case, case.graph.compile("amd"), OnGpu())
+
+
+@pytest.mark.parametrize("turn", sample(range(SEEDS_EACH), usually=[0]))
+@pytest.mark.parametrize("arch", sample(ARCHS, usually=["gfx1100"]))
+def test_a_random_graph_agrees_with_the_reference(machine, arch, turn):
+    machine(arch).run(agrees, seed=ARCHS.index(arch) * SEEDS_EACH + turn, scale=4 if turn % 10 == 5 else 1)

@@ -1,0 +1,111 @@
+"""Convolution and pooling graphs that between them reach every part of their kernels."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+import hipgraph as hg
+from hipgraph import agreement, layout
+
+LAYOUTS = ["channels_last", "channels_first"]
+
+
+def images(g, dims, data_type, order):
+    axes = [0, *range(2, len(dims)), 1] if order == "channels_last" else range(len(dims))
+    return g.tensor(dims, data_type, strides=layout.dense(tuple(dims), axes))
+
+
+def convolution(x_dims, w_dims, data_type="bfloat16", order="channels_last", *, result_order=None, **options):
+    """With a bias and a residual."""
+    g = hg.Graph()
+    y = g.conv_fprop(images(g, x_dims, data_type, order), images(g, w_dims, data_type, order), **options)
+    bias = g.tensor([w_dims[0], *[1] * (len(w_dims) - 2)], data_type)
+    residual = images(g, y.dims, data_type, result_order or order)
+    g.output(y + bias + residual, strides=residual.strides)
+    return g
+
+
+def _cases(make, **cases):
+    return {name: partial(make, *dims, **options) for name, (*dims, options) in cases.items()}
+
+
+# The copy engine can gather the windows of these.
+WIDE = _cases(
+    convolution,
+    same=([2, 64, 9, 8], [72, 64, 3, 3], {"padding": 1}),
+    uneven=([3, 16, 11, 14], [24, 16, 2, 3], {"padding": [(0, 3), (2, 1)], "stride": [3, 2], "dilation": [1, 2]}),
+    flipped=([2, 80, 7, 6], [16, 80, 3, 2], {"padding": [2, 0], "dilation": [2, 1], "mode": "convolution"}),
+    grouped=([2, 128, 6, 6], [48, 64, 2, 2], {"padding": [(1, 0), (0, 1)]}),
+    strided_1x1=([3, 32, 9, 10], [40, 32, 1, 1], {"stride": 2}),
+    one_window=([1, 32, 3, 1], [8, 32, 3, 1], {}),
+    line=([3, 48, 101], [20, 48, 4], {"padding": [(5, 2)], "stride": 2, "dilation": 3}),
+    volume=([2, 16, 5, 6, 7], [16, 16, 2, 3, 2], {"padding": [(1, 0), 1, (0, 2)], "stride": [1, 2, 3]}),
+)
+
+# These are always on the portable loop.
+AWKWARD = _cases(
+    convolution,
+    three_channels=([2, 3, 17, 15], [24, 3, 7, 7], {"padding": 3, "stride": 2}),
+    one_channel=([2, 1, 90], [10, 1, 9], {"padding": 4, "mode": "convolution"}),
+    odd_groups=([2, 15, 6, 7], [21, 5, 3, 3], {"padding": 1}),
+    groups_of_runs=([2, 48, 6, 6], [24, 16, 3, 3], {"padding": 1}),
+    long_stride=([2, 16, 30, 30], [8, 16, 2, 2], {"stride": 9}),
+    far_padding=([1, 16, 3, 3, 3], [8, 16, 1, 1, 2], {"padding": [0, 17, 1], "stride": [1, 2, 1]}),
+)
+
+# These are lowered to other primitives, the last only if its channels come first.
+LOWERED = _cases(
+    convolution,
+    depthwise=([2, 24, 9, 8], [24, 1, 3, 3], {"padding": 1}),
+    multiplied=([2, 5, 11], [15, 1, 4], {"padding": [(3, 1)], "stride": 2, "dilation": 2, "mode": "convolution"}),
+    narrow_groups=([2, 12, 4, 5, 6], [8, 3, 2, 2, 3], {"padding": 1}),
+    pointwise=([2, 24, 6, 8], [40, 24, 1, 1], {}),
+)
+
+CONVOLUTIONS = WIDE | AWKWARD | LOWERED
+
+
+def pooling(x_dims, window, data_type="bfloat16", order="channels_last", **options):
+    g = hg.Graph()
+    results = g.resample(images(g, x_dims, data_type, order), window, **options)
+    for result in results if options.get("indices") else [results]:
+        g.output(result)
+    return g
+
+
+_INDEXED = {"mode": "maxpool", "indices": True}
+POOLINGS = _cases(
+    pooling,
+    maximum=([2, 16, 9, 8], 3, {"mode": "maxpool", "stride": 2, "padding": 1}),
+    indexed=([2, 8, 7, 9], [2, 3], {**_INDEXED, "stride": [1, 2], "padding": [(3, 0), (1, 1)]}),
+    zero_padded=([2, 8, 4, 5, 4], 2, {**_INDEXED, "padding": 1, "padding_mode": "zero_pad"}),
+    global_maximum=([3, 8, 5, 7], [5, 7], _INDEXED),
+    average=([2, 6, 31], 4, {"mode": "avgpool_include_padding", "stride": 3, "padding": [(2, 1)]}),
+    real_average=([2, 8, 6, 7], [2, 3], {"mode": "avgpool_exclude_padding", "stride": 1, "padding": [(2, 1), (1, 4)]}),
+    global_average=([2, 16, 7, 7], 7, {"mode": "avgpool_include_padding"}),
+)
+
+
+def _tied_values(tensor):
+    """So few that maxima tie, with each other and with the padding."""
+    if tensor.data_type.is_floating:
+        choices, weights = [math.nan, -math.inf, -1, 0, 1], [0.05, 0.5, 0.25, 0.1, 0.1]
+    else:
+        choices, weights = [np.iinfo(tensor.data_type.numpy).min, -1, 0, 1], [0.55, 0.25, 0.1, 0.1]
+    return np.random.default_rng(0).choice(choices, tensor.dims, p=weights).astype(tensor.data_type.numpy)
+
+
+def check_pooling(graph, plan):
+    """On ordinary values by the rule of agreement, and a maximum also exactly, on values full of ties."""
+
+    def results(plan, x):
+        return plan(x) if len(graph.outputs) > 1 else [plan(x)]
+
+    (tensor,) = graph.inputs
+    x = (np.random.default_rng(0).standard_normal(tensor.dims) * 10).astype(tensor.data_type.numpy)
+    assert not agreement.check(graph, [x], results(plan, x))
+    if graph.nodes[0].op.is_max:
+        x = _tied_values(tensor)
+        for result, expected in zip(results(plan, x), results(graph.compile("reference"), x), strict=True):
+            np.testing.assert_array_equal(result.astype(np.float64), expected.astype(np.float64))
