@@ -8,6 +8,13 @@ import pytest
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 
+# Every target, type, layout and tile takes some minutes, so the usual run takes a sample.
+TESTS_ALL = os.environ.get("HIPGRAPH_TEST_ALL") == "1"
+
+
+def sample(cases, *, usually):
+    return list(cases if TESTS_ALL else usually)
+
 
 def require(condition: object, reason: str) -> None:
     """Skips the test unless `condition` holds. CI sets HIPGRAPH_REQUIRE_TOOLS=1, so that nothing skips unseen."""

@@ -1,0 +1,63 @@
+"""The real NVRTC compiles what we generate. tests/amd does the same with the real hipRTC."""
+
+import pytest
+
+import hipgraph as hg
+from hipgraph.backend import load_backend
+from hipgraph_hip.target import Target
+from tests.hip.building import build
+from tests.matmuls import LAYOUTS, each_candidate, gated, plain
+from tests.random_graphs import FAMILIES, random_case
+from tests.tools import require, sample
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        return load_backend("nvidia").runtime.compiler()
+    except hg.BackendError as error:
+        require(False, str(error))
+
+
+def compiled(nvrtc, kernel, arch):
+    """The compiler's log."""
+    binary, log = nvrtc.compile_with_log(kernel.source, Target.named(arch), "--ptxas-options=-v")
+    assert binary.startswith(b"\x7fELF")
+    assert kernel.name.encode() in binary
+    return log
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("seed", sample(range(60), usually=range(5)))
+def test_a_random_graph_compiles(nvrtc, arch, seed):
+    for kernel in build(random_case(seed, families=sorted(FAMILIES)).graph, arch).kernels:
+        compiled(nvrtc, kernel, arch)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_120"])
+def test_older_and_newer_chips_take_the_portable_loop(nvrtc, arch):
+    (kernel,) = build(gated(256, 256, 256, "bfloat16"), arch).kernels
+    assert "portable" in kernel.method
+    compiled(nvrtc, kernel, arch)
+
+
+@pytest.mark.parametrize("layout", sample(LAYOUTS, usually=["nn"]))
+def test_every_hopper_tile_keeps_its_registers_and_its_pipeline(nvrtc, monkeypatch, layout):
+    for built in each_candidate(monkeypatch, lambda: build(plain(1024, 1024, 1024, "float16", layout))):
+        log = compiled(nvrtc, built.kernels[0], "sm_90a")
+        assert "wgmma" in built.kernels[0].method
+        assert " 0 bytes spill stores" in log
+        assert "Potential Performance Loss" not in log
+
+
+def test_a_failed_compile_carries_the_log(nvrtc):
+    (kernel,) = build(plain(8, 8, 8, "float32")).kernels
+    with pytest.raises(hg.BackendError, match=r'(?s)portable\.hip.*"nonsense"'):
+        nvrtc.compile(kernel.source + "int x = nonsense;", Target.named("sm_80"))
+
+
+def test_a_missing_gpu_is_an_error_and_never_a_fallback():
+    if load_backend("nvidia").sees_gpu():
+        pytest.skip("this machine has an NVIDIA GPU")
+    with pytest.raises(hg.BackendError, match=r"NVIDIA|nvidia"):
+        plain(8, 8, 8, "float32").compile("nvidia")
