@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import typer
 
 from hipgraph.cli import bench, compile, convert, doctor, run, show, terminal
+from hipgraph.cli.verdicts import BAD_INPUT
 from hipgraph.errors import HipGraphError
-
-_BAD_INPUT = 2
 
 app = typer.Typer(
     help="Run, inspect, convert and time saved graphs. Exit status: 0 success, 1 a failed check, 2 bad input.",
@@ -34,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             app(arguments, prog_name="hipgraph")
         except HipGraphError as error:
             terminal.complain(f"error: {error}")
-            sys.exit(_BAD_INPUT)
+            sys.exit(BAD_INPUT)
         except MemoryError as error:
             terminal.complain(f"error: out of host memory: {error}")
-            sys.exit(_BAD_INPUT)
+            sys.exit(BAD_INPUT)

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hipgraph.cli import tensor_files
 from hipgraph.cli.random_inputs import random_inputs
 from hipgraph.device import HOST
@@ -42,7 +40,13 @@ def gather_inputs(graph: Graph, sources: Sequence[str], seed: int, random_missin
     if missing and sources and not random_missing:
         wanted = _listed(keys[tensor] for tensor in missing)
         raise BindingError(f"no file gives {wanted}; add another --inputs, or pass --random-missing")
-    values |= {tensor: _checked(tensor, array) for tensor, array in random_inputs(graph, missing, seed).items()}
+    return completed(graph, values, seed)
+
+
+def completed(graph: Graph, given: Mapping[Tensor, Any], seed: int) -> list[Any]:
+    """The inputs in order. One that is not given has its default, or else is random."""
+    missing = [tensor for tensor in graph.inputs if tensor not in given and tensor.value is None]
+    values = {t: _checked(t, array) for t, array in {**given, **random_inputs(graph, missing, seed)}.items()}
     return [values.get(tensor, tensor.value) for tensor in graph.inputs]
 
 
@@ -58,7 +62,7 @@ def _read(source: str, keys: Iterable[str]) -> tuple[Path, Mapping[str, Any]]:
 
 
 def _checked(tensor: Tensor, entry: Any) -> Any:
-    array = entry if isinstance(entry, np.ndarray) else tensor_files.as_array(entry)
+    array = tensor_files.as_array(entry) if isinstance(entry, Mapping) else entry
     if tensor.is_runtime_scalar:
         return check_scalar(tensor, array)
     check_array(tensor, array, HOST)

@@ -1,71 +1,83 @@
 """`hipgraph run`."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
-from numpy.typing import NDArray
 
-from hipgraph import agreement
-from hipgraph.cli import options, tensor_files, terminal
+from hipgraph.cli import golden, options, sweep, tensor_files, terminal
 from hipgraph.cli.inputs import gather_inputs
-from hipgraph.errors import FormatError
-from hipgraph.graph import load
-
-_FAILED_CHECK = 1
+from hipgraph.cli.outputs import outputs_of, summarise
+from hipgraph.cli.verdicts import Finding, Verdict, judge
+from hipgraph.errors import BindingError, FormatError
+from hipgraph.format.bundles import Case, cases_in
+from hipgraph.graph import Graph, load
 
 
 def run(
-    file: options.GraphFile,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A graph in either form, or a hipDNN bundle's folder.")],
     backend: options.Backend = "auto",
     inputs: options.Inputs = None,
     random_missing: options.RandomMissing = False,
     seed: options.Seed = 0,
     out: Annotated[Path | None, typer.Option(metavar="F", help="Write the outputs to this .safetensors file.")] = None,
     check: Annotated[bool, typer.Option("--check", help="Compare every element with the reference.")] = False,
+    case: Annotated[str | None, typer.Option(metavar="ID", help="Run only this case of a bundle.")] = None,
 ) -> None:
-    """Run a graph and summarise its outputs."""
+    """Run a graph and summarise its outputs, or run a bundle's cases against their golden tensors."""
     if out and out.suffix.lower() in (".npy", ".npz"):
         raise FormatError(f"--out writes safetensors, so {str(out)!r} would mislead; end the name in .safetensors")
-    graph = load(file)
-    plan = graph.compile(backend)
-    values = gather_inputs(graph, inputs or (), seed, random_missing)
-    results = plan(*values)
-    outputs = dict(zip(graph.outputs, results if isinstance(results, tuple) else [results], strict=True))
+    if not os.path.isdir(file):  # noqa: PTH112, because Path.is_dir raises on a name that is too long
+        graph = load(file)
+        if case is not None:
+            raise FormatError(f"--case picks from a bundle's folder, but {str(file)!r} is a file")
+        _run_one(graph, backend, gather_inputs(graph, inputs or (), seed, random_missing), {}, out, check)
+        return
 
-    keys = tensor_files.keys(graph)
+    if inputs:
+        raise BindingError("a bundle brings its own inputs; to use --inputs, name a graph's file")
+    cases = _chosen(cases_in(file), case)
+    if len(cases) == 1:
+        graph = Graph._of_program(cases[0].load())
+        values, expected = golden.data_of(cases[0], graph, seed, random_missing)
+        if not expected:
+            terminal.say(f"case {cases[0].id!r} has no golden tensors to compare with")
+        _run_one(graph, backend, values, expected, out, check)
+    elif out:
+        raise FormatError(f"--out holds one case's outputs, but there are {len(cases)} cases; pick one with --case")
+    else:
+        raise typer.Exit(sweep.run_cases(cases, backend, seed, random_missing=random_missing, check=check))
+
+
+def _chosen(cases: list[Case], case_id: str | None) -> list[Case]:
+    chosen = [case for case in cases if case_id in (None, case.id)]
+    if not chosen:
+        raise FormatError(f"the bundle has no case {case_id!r}; the first of its {len(cases)} is {cases[0].id!r}")
+    return chosen
+
+
+def _run_one(
+    graph: Graph, backend: str, values: Sequence[Any], expected: golden.Arrays, out: Path | None, check: bool
+) -> None:
+    plan = graph.compile(backend)
+    outputs = outputs_of(graph, plan, values)
     terminal.say(f"ran {terminal.counted(len(graph.nodes), 'node')} on {plan.backend}")
-    terminal.table(
-        ("output", "type", "dims", "min", "mean", "max", "not finite"),
-        [(keys[tensor], tensor.data_type, list(tensor.dims), *_summary(array)) for tensor, array in outputs.items()],
-    )
-    if out or check:
+    summarise(graph, outputs)
+    if out or check or expected:
         terminal.say()
     if out:
+        keys = tensor_files.keys(graph)
         tensor_files.write_safetensors(out, {keys[tensor]: array for tensor, array in outputs.items()})
         terminal.say(f"wrote {out}")
-    if check:
-        _conclude(agreement.report(graph, values, list(outputs.values())))
+    _conclude(judge(graph, values, outputs, expected, check=check))
 
 
-def _conclude(report: agreement.Report) -> None:
-    for mismatch in report.mismatches:
-        terminal.complain(f"check failed: {mismatch}")
-    if report.mismatches:
-        raise typer.Exit(_FAILED_CHECK)
-    for weak_check in report.weak_checks:
-        terminal.say(f"check inconclusive: {weak_check}")
-    if report.weak_checks:
+def _conclude(finding: Finding) -> None:
+    tell = terminal.complain if finding.verdict.exit_status else terminal.say
+    for reason in finding.reasons:
+        tell(f"check {finding.verdict.value}: {reason}")
+    if finding.verdict is Verdict.INCONCLUSIVE:
         terminal.say("no element is out of range, but ranges this wide say little; check the graph in smaller pieces")
-    else:
-        terminal.say("check passed: every output agrees with the reference")
-
-
-def _summary(array: NDArray[Any]) -> tuple[str, ...]:
-    """The least, mean and greatest of the finite elements, and how many others there are."""
-    with np.errstate(all="ignore"):
-        finite = array[np.isfinite(array)]
-        figures = (finite.min(), finite.mean(dtype=np.float64), finite.max()) if finite.size else (np.nan,) * 3
-    others = array.size - finite.size
-    return (*(f"{float(figure):.6g}" for figure in figures), f"{others:,}" if others else "")
+    raise typer.Exit(finding.verdict.exit_status)

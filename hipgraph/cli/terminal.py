@@ -1,10 +1,12 @@
 """Printing. Names come from other people's files, so nothing here reads markup or passes on a control character."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TextIO
 
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -30,6 +32,16 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         grid.add_row(*(row[index] for index in used))
     say()
     _console(sys.stdout).print(grid)
+
+
+@contextmanager
+def progress(activity: str, done: int, total: int) -> Iterator[None]:
+    """Shows a bar on a terminal while the body runs, and then clears it for the line that comes next."""
+    columns = SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, console=_console(sys.stderr), transient=True, disable=not sys.stderr.isatty())
+    bar.add_task(_text(activity, sys.stderr).plain, total=total, completed=done)
+    with bar:
+        yield
 
 
 def counted(count: int, noun: str) -> str:

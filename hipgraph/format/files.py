@@ -22,6 +22,18 @@ def read(path: Path) -> bytes:
         raise _failure("read", path, error) from None
 
 
+def exists(path: Path) -> bool:
+    """A broken link counts, so that reading it says what is wrong."""
+    return os.path.lexists(path)
+
+
+def listed(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError as error:
+        raise _failure("list", folder, error) from None
+
+
 def write(path: Path, data: bytes) -> None:
     """Writes through a symbolic link, and keeps the permissions of a file that is already there."""
     try:

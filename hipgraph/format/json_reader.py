@@ -35,25 +35,43 @@ from hipgraph.format.schema import (
 
 _FLOAT_TYPES = {"float": DataType.FLOAT, "double": DataType.DOUBLE}
 _LARGEST_EXACT_FLOAT = 2**53
+_TOO_DEEP = "the JSON is nested far deeper than any graph"
 
 
 def read(data: bytes) -> Record:
+    return of_document(parse(data, problem="it is neither a FlatBuffer nor valid JSON"))
+
+
+def of_document(document: Any) -> Record:
     try:
-        given = _merged(_entries(_parse(data), "graph"), "graph", OLD_GRAPH_NAMES)
+        given = _merged(_entries(document, "graph"), "graph", OLD_GRAPH_NAMES)
         return _table(GRAPH, given, "graph", required=("tensors", "nodes"))
     except RecursionError:
-        raise FormatError("the JSON is nested far deeper than any graph") from None
+        raise FormatError(_TOO_DEEP) from None
 
 
-def _parse(data: bytes) -> Any:
+def parse(data: bytes, *, problem: str) -> Any:
     try:
         return json.loads(data, object_pairs_hook=lambda pairs: _merged(pairs, "an object"))
     except ValueError as error:
-        raise FormatError(f"it is neither a FlatBuffer nor valid JSON: {error}") from None
+        raise FormatError(f"{problem}: {error}") from None
+    except RecursionError:
+        raise FormatError(_TOO_DEEP) from None
+
+
+def as_object(value: Any, path: str) -> dict[str, Any]:
+    """A copy, which the caller may change."""
+    return dict(_entries(value, path))
+
+
+def as_list(value: Any, path: str) -> list[Any]:
+    if not isinstance(value, list):
+        raise _expected("a list", value, path)
+    return value
 
 
 def _tensor(entry: Any, path: str) -> Record:
-    given = dict(_entries(entry, path))
+    given = as_object(entry, path)
     type_name, value = given.pop("value_type", None), given.pop("value", None)
     tensor = _table(TENSOR, given, path, required=("uid", "data_type", "dims", "strides", "virtual"))
     if type_name is not None or value is not None:
@@ -63,7 +81,7 @@ def _tensor(entry: Any, path: str) -> Record:
 
 
 def _node(entry: Any, path: str) -> Record:
-    given = dict(_entries(entry, path))
+    given = as_object(entry, path)
     table = _member(NODE_ATTRIBUTES, given.pop("type", None), f"{path}.type")
     assert isinstance(table, Table)
     rules = NODE_RULES[table.name]
@@ -113,13 +131,12 @@ def _value(type_: Type | Array, value: Any, path: str) -> Any:
         case String():
             return _string(value, path)
         case Vector():
-            if not isinstance(value, list):
-                raise _expected("a list", value, path)
-            return tuple(_value(type_.element, item, f"{path}[{index}]") for index, item in enumerate(value))
+            items = enumerate(as_list(value, path))
+            return tuple(_value(type_.element, item, f"{path}[{index}]") for index, item in items)
         case Struct(name="Uuid"):
             return _uuid(value, path)
         case Struct():
-            given = dict(_entries(value, path))
+            given = as_object(value, path)
             _check_keys(type_, given, path, type_.fields)
             return {name: _value(field, given[name], f"{path}.{name}") for name, field in type_.fields.items()}
         case Table(name=TENSOR.name):

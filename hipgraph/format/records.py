@@ -72,7 +72,7 @@ def as_program(graph: Record) -> Program:
     places = [_place("node", index, node["name"]) for index, node in enumerate(graph["nodes"])]
     applications = []
     for place, node in zip(places, graph["nodes"], strict=True):
-        with _blaming(place):
+        with blaming(place):
             applications.append(attributes.unpack(node["attributes"]))
 
     header = _header(graph)
@@ -83,14 +83,14 @@ def as_program(graph: Record) -> Program:
         raise FormatError(f"more than one tensor has the uid {repeated}")
     nodes = []
     for index, (node, (op, inputs, outputs)) in enumerate(zip(graph["nodes"], applications, strict=True)):
-        with _blaming(places[index]):
+        with blaming(places[index]):
             compute = _data_type(node["compute_data_type"]) or header.compute_data_type
             if compute is None:
                 raise FormatError("neither it nor the graph has a compute_data_type")
             ports = _tensors_at(inputs, by_uid), _tensors_at(outputs, by_uid)
             offsets = {f"{port}_offsets": t.ragged.offsets_uid for port, t in (ports[0] | ports[1]).items() if t.ragged}
             ports[0].update(_tensors_at(offsets, by_uid))
-        with _blaming(f"node {index}"):
+        with blaming(f"node {index}"):
             nodes.append(Node(op, *ports, compute, node["name"]))
         if isinstance(op, Sdpa) and op.attn_scale_value is None and "scale" not in inputs:
             warnings.warn(
@@ -110,14 +110,14 @@ def _check_version(record: Record | None) -> None:
 def _header(graph: Record) -> Header:
     types = {}
     for name in _DEFAULT_TYPES:
-        with _blaming(f"the graph's {name}"):
+        with blaming(f"the graph's {name}"):
             types[name] = _data_type(graph[name])
     graph_id = graph["id"] and uuid.UUID(bytes=bytes(graph["id"]["bytes"]))
     return Header(graph["name"], **types, preferred_engine_id=graph["preferred_engine_id"], id=graph_id)
 
 
 def _tensor(record: Record, header: Header) -> Tensor:
-    with _blaming(_place("tensor", record["uid"], record["name"])):
+    with blaming(_place("tensor", record["uid"], record["name"])):
         offsets_uid, multiplier = record["ragged_offset_tensor_uid"], record["ragged_offset_multiplier"]
         if multiplier < 1 or (multiplier > 1 and offsets_uid is None):
             raise FormatError(f"a ragged_offset_multiplier is positive and for a ragged tensor, got {multiplier}")
@@ -163,7 +163,7 @@ def _place(kind: str, number: int, name: str) -> str:
 
 
 @contextmanager
-def _blaming(place: str) -> Iterator[None]:
+def blaming(place: str) -> Iterator[None]:
     try:
         yield
     except (FormatError, GraphError) as error:

@@ -1,0 +1,55 @@
+"""Running every case of a bundle, whatever becomes of the others."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+
+from hipgraph.backend import load_backend, resolve_backend
+from hipgraph.cli import golden, terminal
+from hipgraph.cli.outputs import outputs_of
+from hipgraph.cli.verdicts import Finding, Verdict, judge
+from hipgraph.errors import HipGraphError
+from hipgraph.format.bundles import Case
+from hipgraph.graph import Graph
+
+
+def run_cases(cases: Sequence[Case], backend: str, seed: int, *, random_missing: bool, check: bool) -> int:
+    """Prints a line for each case and a summary, and gives the worst case's exit status."""
+    backend = resolve_backend(backend)
+    load_backend(backend).describe()  # a backend that cannot run is one error, not one for each case
+
+    def run(case: Case) -> Finding:
+        try:
+            graph = Graph._of_program(case.load())
+            values, expected = golden.data_of(case, graph, seed, random_missing)
+            return judge(graph, values, outputs_of(graph, graph.compile(backend), values), expected, check=check)
+        except HipGraphError as error:
+            return Finding(Verdict.REFUSED, [str(error)])
+        except MemoryError as error:
+            return Finding(Verdict.REFUSED, [f"out of host memory: {error}"])
+
+    counts: Counter[Verdict] = Counter()
+    for done, case in enumerate(cases):
+        # Warnings wait until the bar is gone.
+        with terminal.progress(case.id, done, len(cases)), warnings.catch_warnings(record=True) as caught:
+            finding = run(case)
+        counts[finding.verdict] += 1
+        _tell(case, finding)
+        for warning in caught:
+            terminal.complain(f"warning: case {case.id!r}: {warning.message}")
+
+    tally = ", ".join(f"{counts[verdict]:,} {verdict.value}" for verdict in Verdict if verdict in counts)
+    terminal.say()
+    terminal.say(f"{terminal.counted(len(cases), 'case')} on {backend}: {tally}")
+    if Verdict.UNCHECKED in counts:
+        terminal.say("an unchecked case has no golden tensors; --check compares it with the reference")
+    return max(verdict.exit_status for verdict in counts)
+
+
+def _tell(case: Case, finding: Finding) -> None:
+    terminal.say(f"{finding.verdict.value:12}  {case.id}")
+    for reason in finding.reasons:
+        if finding.verdict.exit_status:
+            terminal.complain(f"  {reason}")
+        elif finding.verdict is Verdict.INCONCLUSIVE:
+            terminal.say(f"  {reason}")

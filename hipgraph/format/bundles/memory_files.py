@@ -1,0 +1,36 @@
+"""A bundle's `.bin` files. Each is a tensor's memory and nothing else, laid out by its strides."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipgraph import layout
+from hipgraph.data_types import DataType
+from hipgraph.errors import FormatError
+from hipgraph.format import files
+from hipgraph.tensor import Tensor
+
+_POINTERS = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the tensor itself; fetch that with `git lfs pull`",
+    rb"(md5: \w+\s+)?outs:\s+- ": "a DVC pointer, not the tensor itself; fetch that with `dvc pull`",
+}
+
+
+def read(path: Path, tensor: Tensor) -> NDArray[Any]:
+    data, dtype = files.read(path), tensor.data_type.numpy
+    for signature, problem in _POINTERS.items():
+        if re.match(signature, data):
+            raise FormatError(f"{str(path)!r} is {problem}")
+    size = layout.span(tensor.dims, tensor.strides) * dtype.itemsize
+    if tensor.ragged and data and len(data) % dtype.itemsize == 0:
+        data = data.ljust(size, b"\0")  # its sequences need not fill it
+    if len(data) != size:
+        raise FormatError(
+            f"{str(path)!r} has {len(data):,} bytes, but {tensor!r} with strides {list(tensor.strides)} takes {size:,}"
+        )
+    # NumPy's booleans must be 0 or 1, where hipDNN takes any other byte as true.
+    memory = np.frombuffer(data, np.uint8) != 0 if tensor.data_type is DataType.BOOLEAN else data
+    return np.ndarray(tensor.dims, dtype, memory, strides=[stride * dtype.itemsize for stride in tensor.strides])
