@@ -4,19 +4,24 @@ Either form is read into a record of the schema's fields, and one conversion che
 """
 
 import os
+from pathlib import Path
 
 from hipgraph.errors import FormatError, GraphError
 from hipgraph.format import binary_writer, files, forms, json_writer, records
 from hipgraph.format.schema import GRAPH
 from hipgraph.program import Program
 
-__all__ = ["deserialize", "load", "save", "serialize"]
+__all__ = ["deserialize", "is_json", "load", "save", "serialize"]
 
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:
     path = files.as_path(path)
-    is_json = path.name.lower().endswith(".json")
-    files.write(path, json_writer.write(records.of_program(program)) if is_json else serialize(program))
+    files.write(path, json_writer.write(records.of_program(program)) if is_json(path) else serialize(program))
+
+
+def is_json(path: Path) -> bool:
+    """Whether a graph that is saved there takes the JSON form."""
+    return path.name.lower().endswith(".json")
 
 
 def load(path: str | os.PathLike[str]) -> Program:

@@ -56,3 +56,22 @@ def test_a_damaged_file_converts_to_nothing(hipgraph):
     assert outcome.status == 2
     assert "damaged" in outcome.err
     assert not Path("out.json").exists()
+
+
+def test_convert_for_hipdnn_says_which_tensors_changed(hipgraph):
+    g = hg.Graph()
+    g.matmul(g.tensor([4, 8]), g.tensor([3, 8], name="w").T)
+    g.save("graph")
+    outcome = hipgraph("convert graph out.json --hipdnn")
+    assert outcome == (0, "tensor 'w' now has dims [8, 3] and strides [1, 8] in the same memory\n", "")
+    assert [node.label for node in hg.load("out.json").nodes] == ["matmul"]
+
+
+def test_hipdnn_takes_an_infinity_only_in_the_binary_form(hipgraph):
+    g = hg.Graph()
+    g.where(g.tensor([4], "bool"), g.tensor([4]), -float("inf"), name="masked")
+    g.save("graph")
+    outcome = hipgraph("convert graph out.json --hipdnn")
+    assert (outcome.status, Path("out.json").exists()) == (2, False)
+    assert "'masked'" in outcome.err
+    assert hipgraph("convert graph out.bin --hipdnn").status == 0
