@@ -52,3 +52,40 @@ def test_indices_are_in_range_and_norms_and_products_stay_finite():
     normalised, products = g.compile("cpu")(*arrays)
     assert np.isfinite(normalised).all()
     assert ((products > 0.1) & (products < 10)).all()
+
+
+def test_an_index_is_valid_for_each_of_its_uses():
+    g = hg.Graph()
+    position = g.tensor([500], "int32")
+    g.gather(g.tensor([100]), position, axis=0)
+    g.gather(g.tensor([20]), 2 + position, axis=0)
+    assert set(drawn(g)[0]) == set(range(18))
+
+
+def test_a_scatter_writes_each_row_once():
+    g = hg.Graph()
+    g.scatter(g.tensor([50]), g.tensor([50], "int64"), g.tensor([50]), axis=0)
+    assert sorted(drawn(g)[1]) == list(range(50))
+
+
+def test_attention_gets_lengths_pages_offsets_and_a_scale_that_fit():
+    g = hg.Graph()
+    offsets, table = g.tensor([41], "int32"), g.tensor([40, 2], "int32")
+    options = {"seq_len_q": g.tensor([40], "int32"), "seq_len_kv": g.tensor([40], "int32"), "scale": g.scalar("float")}
+    q, pool = g.ragged_tensor([40, 2, 3, 16], offsets=offsets), g.tensor([80, 2, 2, 16])
+    g.sdpa(q, pool, pool, paging=hg.Paging(table, table), **options)
+    offsets, table, query_lengths, key_lengths, scale, *_ = drawn(g)
+    assert list(offsets) == list(range(0, 121, 3))
+    assert sorted(table.flat) == list(range(80))
+    assert (set(query_lengths), set(key_lengths)) == ({1, 2, 3}, {1, 2, 3, 4})
+    assert 1 / 8 <= scale <= 3 / 8
+
+
+def test_a_batchnorm_gets_scales_near_one_and_a_momentum_below_it():
+    g = hg.Graph()
+    scale, variance, epsilon, momentum = g.tensor([64]), g.tensor([64]), g.scalar("double"), g.scalar("double")
+    running = (g.tensor([64]), variance)
+    g.batchnorm(g.tensor([4, 64]), scale, g.tensor([64]), epsilon=epsilon, running=running, momentum=momentum)
+    scale, variance, epsilon, momentum, *_ = drawn(g)
+    assert np.abs(np.concatenate([scale, variance]) - 1).max() <= 0.5
+    assert 0 < epsilon < 0.01 < momentum < 1
