@@ -1,6 +1,5 @@
 """Graphs from hipDNN's own repository, and buffers encoded against its schema."""
 
-import functools
 import json
 import math
 import operator
@@ -10,6 +9,7 @@ import pytest
 
 import hipgraph as hg
 from hipgraph.format import json_reader, json_writer
+from hipgraph.format.bundles import cases_in, templates
 from hipgraph.ops import OPS
 from tests.format.samples import contents, of_document
 
@@ -52,20 +52,7 @@ def test_a_runtime_scalar_has_its_default(shared):
 
 def cases(bundle):
     """The graph of each case of a sweep."""
-
-    def filled(template, *scopes):
-        if isinstance(template, str) and template.startswith("${case."):
-            path = template[2:-1].split(".")[1:]
-            return functools.reduce(operator.getitem, path, next(scope for scope in scopes if path[0] in scope))
-        if isinstance(template, dict):
-            own = [entry for entry in scopes[-1].get("tensors", ()) if entry["uid"] == template.get("uid")]
-            return {key: filled(value, *own, *scopes) for key, value in template.items()}
-        return [filled(item, *scopes) for item in template] if isinstance(template, list) else template
-
-    template = json.loads((bundle / "graph.template.json").read_text())
-    return [
-        filled(template, case["values"]) for case in json.loads(next(bundle.glob("sweep*.json")).read_text())["cases"]
-    ]
+    return [templates.graph_of(case.template, case.entry) for case in cases_in(bundle)]
 
 
 @pytest.mark.parametrize(

@@ -171,11 +171,3 @@ def test_a_saved_graph_runs_in_another_process(backend, tmp_path, command):
     g.save(tmp_path / "g.hgraph")
     line = [sys.executable, "-m", "hipgraph", *command, tmp_path / "g.hgraph"]
     assert backend in subprocess.run(line, capture_output=True, text=True, check=True).stdout
-
-
-def test_hipdnns_own_files(backend, shared):
-    patterns = ("binary/*.bin", "graphs/matmul*.json", "graphs/pointwise*.json")
-    paths = [path for pattern in patterns for path in (shared / "hipdnn").glob(pattern)]
-    assert len(paths) >= 9
-    for path in paths:
-        subprocess.run([sys.executable, "-m", "hipgraph", "run", path, "--check", "--backend", backend], check=True)

@@ -16,7 +16,7 @@ from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 
 _TEMPLATE = "graph.template.json"
-_NOT_GRAPHS = ("meta.json", "support.json")
+_NOT_GRAPHS = ("meta", "support")
 _VERSION = 1
 
 
@@ -97,8 +97,8 @@ def cases_in(folder: Path) -> list[Case]:
     sweeps = [path for path in documents if path.name.startswith("sweep")]
     if folder / _TEMPLATE in documents and not sweeps:
         raise FormatError(f"{str(folder)!r} has a {_TEMPLATE}, but no sweep.json to fill it")
-    graphs = [path for path in documents if not f".{path.name}".endswith(tuple(f".{n}" for n in _NOT_GRAPHS))]
-    cases = _sweep_cases(folder, sweeps) if sweeps else [GraphCase(folder, path.stem) for path in graphs]
+    graphs = [path for path in documents if path.stem.rpartition(".")[2] not in _NOT_GRAPHS]
+    cases: list[Case] = _sweep_cases(folder, sweeps) if sweeps else [GraphCase(folder, path.stem) for path in graphs]
     if not cases:
         raise FormatError(f"{str(folder)!r} is no bundle: it has neither a <Name>.json nor a sweep.json with a case")
     return cases
