@@ -38,6 +38,7 @@ UNCHECKED constexpr Kernel describe(void (*entry)(Parameters)) {
 #define __builtin_amdgcn_fence(order, scope, ...) emulator::fence(order, scope)
 #define __builtin_amdgcn_sched_barrier(mask) ((void)0)
 #define __builtin_amdgcn_ds_bpermute emulator::backward_permute
+#define __builtin_amdgcn_readfirstlane(value) int(emulator::backward_permute(0, value))
 #define __builtin_amdgcn_perm emulator::permute_bytes
 #define __builtin_amdgcn_exp2f emulator::hardware_exp2
 #define __builtin_amdgcn_rcpf emulator::hardware_reciprocal

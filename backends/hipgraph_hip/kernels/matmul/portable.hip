@@ -79,14 +79,8 @@ DEVICE void finish_strip(const Arguments& args, const Point& batch, Index first_
   }
 }
 
-// Chiplets receive blocks in turn, and each has its own L2. This gives each one a consecutive range of tiles.
-DEVICE u32 position_of_block(u32 blocks) {
-  const u32 chiplet = u32(block_index()) % CHIPLETS;
-  return chiplet * (blocks / CHIPLETS) + smaller(chiplet, blocks % CHIPLETS) + u32(block_index()) / CHIPLETS;
-}
-
 KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
-  const TileIndex tile = tile_at(position_of_block(args.tiles), args.tile_rows, args.tile_columns);
+  const TileIndex tile = tile_at(position_of_block<CHIPLETS>(args.tiles), args.tile_rows, args.tile_columns);
   const Point batch = batch_point(args, tile.batch);
   const Index first_row = tile.row * TILE_M, first_column = tile.column * TILE_N;
   auto a = a_loader(args, tile.batch, first_row);

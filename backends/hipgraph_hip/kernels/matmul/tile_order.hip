@@ -15,6 +15,13 @@ DEVICE TileIndex tile_at(u32 position, u32 tile_rows, u32 tile_columns) {
   return {Index(batch), Index(band * BAND_TILES + in_band % height), Index(in_band / height)};
 }
 
+// Chiplets receive blocks in turn, and each has its own L2. This gives each one a consecutive range of tiles.
+template <int CHIPLETS>
+DEVICE u32 position_of_block(u32 blocks) {
+  const u32 chiplet = u32(block_index()) % CHIPLETS;
+  return chiplet * (blocks / CHIPLETS) + smaller(chiplet, blocks % CHIPLETS) + u32(block_index()) / CHIPLETS;
+}
+
 DEVICE Point batch_point(const Arguments& args, Index batch) {
   Point at = {};
   locate<0, BATCH_RANK>(at, batch, args);

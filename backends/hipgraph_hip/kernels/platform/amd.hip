@@ -42,6 +42,9 @@ DEVICE int afresh(int value) {
   return value;
 }
 
+// A value that all lanes of the wave have. Saying so keeps it, and branches on it, on the scalar unit.
+DEVICE int same_in_wave(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
 // Given a shift and an OR, LLVM would load the two words from memory a second time.
 DEVICE u64 joined(u32 low, u32 high) { return __builtin_bit_cast(u64, Words<2>{low, high}); }
 
@@ -99,6 +102,8 @@ extern "C" __attribute__((device)) float __ocml_pow_f32(float, float);
 extern "C" __attribute__((device)) double __ocml_pow_f64(double, double);
 DEVICE float pow(float a, float b) { return __ocml_pow_f32(a, b); }
 DEVICE double pow(double a, double b) { return __ocml_pow_f64(a, b); }
+DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
+DEVICE double fmax(double a, double b) { return __builtin_fmax(a, b); }
 DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 

@@ -30,6 +30,7 @@ DEVICE void keep_issue_order() {}
 template <class T>
 DEVICE void compute_by_now(const T&) {}
 DEVICE int afresh(int value) { return value; }
+DEVICE int same_in_wave(int value) { return value; }
 
 // The word that the lane whose number differs by `mask` holds. Every lane of the wave must take part.
 DEVICE u32 shuffle_xor(u32 word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
@@ -89,6 +90,8 @@ namespace math {
 
 DEVICE float pow(float a, float b) { return ::powf(a, b); }
 DEVICE double pow(double a, double b) { return ::pow(a, b); }
+DEVICE float fmax(float a, float b) { return ::fmaxf(a, b); }
+DEVICE double fmax(double a, double b) { return ::fmax(a, b); }
 DEVICE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
 DEVICE double fma(double a, double b, double c) { return ::fma(a, b, c); }
 
