@@ -70,6 +70,7 @@ FOLDABLE = {
     "norm parameters": lambda g, t: g.rmsnorm(g.batchnorm(t([2, 3, 4]), t([3]), t([3])), t([4])),
     "running statistics": lambda g, t: g.batchnorm(t([2, 3, 4]), t([3]), t([3]), running=(t([3]), t([3]))),
     "whole rmsnorm": lambda g, t: g.rmsnorm(t([6]), t([6])),
+    "scalar as a matrix": lambda g, t: g.reshape(g.scalar("float"), [1, 1]) @ t([1, 3]),
     "copy of a view": lambda g, t: g.output(t([2, 3]).T),
 }
 

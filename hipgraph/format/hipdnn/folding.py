@@ -36,6 +36,7 @@ class _Change:
 
 def fold_views(rewrite: Rewrite) -> None:
     _copy_shared_broadcasts(rewrite)
+    _copy_viewed_scalars(rewrite)
     links = _take_links(rewrite)
     while links:
         users = defaultdict(list)
@@ -58,6 +59,14 @@ def _copy_shared_broadcasts(rewrite: Rewrite) -> None:
         if x in computed or x.is_scalar or sum(x in other.operands for other in rewrite.nodes) > 1:
             rewrite.nodes.remove(node)
             rewrite.copy(x, node.result, node.name)
+
+
+def _copy_viewed_scalars(rewrite: Rewrite) -> None:
+    """A view makes an array of a scalar, and some nodes take only arrays."""
+    for index, node in enumerate(rewrite.nodes[:]):
+        if isinstance(node.op, View) and (x := node.operands[0]).is_scalar:
+            array = rewrite.copy(x, rewrite.intermediate(x.data_type, x.dims))
+            rewrite.nodes[index] = replace(node, inputs={"x": array})
 
 
 def _take_links(rewrite: Rewrite) -> list[_Link]:
