@@ -26,7 +26,8 @@ _BLOCKS_PER_PROCESSOR = 4
 Rule: TypeAlias = Callable[["Expansion", Node], Mapping[str, Tensor] | None]
 """Gives a value for each of the node's output ports, or None to keep the node as it is.
 
-A value may have any type, and any dims with as many elements as the output. What a rule adds is lowered in turn.
+A value may have any type, and any dims with as many elements as the output, or be the output itself.
+What a rule adds is lowered in turn.
 """
 
 
@@ -47,6 +48,8 @@ class Expansion(Graph):
         if values is None:
             return None
         for port, output in self._outside.outputs.items():
+            if values[port] is output:
+                continue
             value = values[port] if values[port].dims == output.dims else self.reshape(values[port], output.dims)
             self._draft.record(copy_node(value, output))
         outside = {copy: tensor for tensor, copy in inside.items()}

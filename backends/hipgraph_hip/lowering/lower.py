@@ -6,7 +6,7 @@ from hipgraph import ops
 from hipgraph.ops import Node, Op, Pointwise, PointwiseMode
 from hipgraph.program import Program, with_tensors
 from hipgraph.tensor import Tensor
-from hipgraph_hip.lowering import indexing, norms, reductions, windows
+from hipgraph_hip.lowering import attention, indexing, norms, reductions, windows
 from hipgraph_hip.lowering.expansion import Expansion, Rule
 from hipgraph_hip.lowering.primitives import Step, reads
 from hipgraph_hip.target import Target
@@ -21,6 +21,7 @@ _RULES: dict[type[Op], Rule] = {
     ops.Batchnorm: norms.batchnorm,
     ops.Gather: indexing.gather,
     ops.Scatter: indexing.scatter,
+    ops.Sdpa: attention.attention,
     ops.Convolution: windows.convolution,
     ops.Pooling: windows.pooling,
 }

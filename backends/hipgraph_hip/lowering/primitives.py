@@ -16,6 +16,7 @@ _MOST_POSITIONS = 24
 class Primitive(Op):
     table = ""
     output_ports = ("y",)
+    takes_ragged = True  # as the flat array that it is
 
     def check(self, node: Node) -> None:
         """Only lowering makes these, from nodes that were checked."""

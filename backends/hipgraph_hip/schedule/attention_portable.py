@@ -10,7 +10,7 @@ from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
 from hipgraph_hip.runtime.interface import Geometry
 from hipgraph_hip.schedule.flash import SHARED_FILES, Flash, Settings
-from hipgraph_hip.schedule.portable_tiles import FMA, MFMA, MMA_SYNC, ROW_BYTES, Instruction
+from hipgraph_hip.schedule.portable_tiles import FMA, MFMA, MMA_SYNC, ROW_BYTES, WMMA_GFX11, Instruction
 from hipgraph_hip.schedule.space import is_aligned, longest_run
 from hipgraph_hip.target import Target
 
@@ -38,7 +38,7 @@ def portable_candidates(flash: Flash, target: Target, instruction: Instruction, 
     tiles = [
         tile
         for tile in _tiles(flash, target, instruction)
-        if _shared_memory(flash, target, instruction, tile, shares_buffer=True) <= target.shared_memory
+        if _shared_memory(flash, instruction, tile, shares_buffer=True) <= target.shared_memory
     ]
 
     def is_wasteful(tile: Tile) -> bool:
@@ -56,7 +56,10 @@ def _tiles(flash: Flash, target: Target, instruction: Instruction) -> list[Tile]
     if panels > _MOST_HELD_PANELS:
         return [Tile(4, 16, instruction is MFMA)]
     if instruction is MFMA:
-        return [Tile(4, 32, True), Tile(4, 16, True)]
+        # Eight waves keep the compiler to the registers that leave room for two on each SIMD.
+        return [Tile(8 if panels > 1 else 4, 32, True), Tile(8, 16, True), Tile(4, 16, True)]
+    if instruction is WMMA_GFX11 and panels > 1:  # Its fragments take twice the registers.
+        return [Tile(8, 16, False)]
     if instruction is MMA_SYNC and panels == 1:
         return [Tile(4, 32, True, 2), Tile(4, 16, True, 3)]
     return [Tile(8, 16, True), Tile(4, 16, True)]
@@ -71,7 +74,7 @@ def _panels(flash: Flash, columns: int) -> int:
     return ceil_div(columns, _tile_keys(flash))
 
 
-def _shared_memory(flash: Flash, target: Target, instruction: Instruction, tile: Tile, *, shares_buffer: bool) -> int:
+def _shared_memory(flash: Flash, instruction: Instruction, tile: Tile, *, shares_buffer: bool) -> int:
     """It mirrors attention/portable.hip."""
     key_panels, value_panels = _panels(flash, flash.sizes.head_size), _panels(flash, flash.n)
     queries = key_panels * tile.rows * ROW_BYTES
@@ -116,8 +119,8 @@ def _add_operands(flash: Flash, arguments: Arguments) -> Settings:
 
 def _kernel(flash: Flash, target: Target, instruction: Instruction, tile: Tile, notes: tuple[str, ...]) -> Kernel:
     width, threads = longest_run(flash.space.extents[-1], _WIDEST_RUN), tile.waves * target.wave_size
-    shares_buffer = _shared_memory(flash, target, instruction, tile, shares_buffer=False) > target.shared_memory
-    shared_memory = _shared_memory(flash, target, instruction, tile, shares_buffer=shares_buffer)
+    shares_buffer = _shared_memory(flash, instruction, tile, shares_buffer=False) > target.shared_memory
+    shared_memory = _shared_memory(flash, instruction, tile, shares_buffer=shares_buffer)
     arguments = flash.new_arguments()
     settings: Settings = {
         **flash.add_shared(arguments, tile.rows, _tile_keys(flash), width),
@@ -145,7 +148,6 @@ def _kernel(flash: Flash, target: Target, instruction: Instruction, tile: Tile, 
     source = write_source(target, name, settings, arguments, expression, family)
     method = (
         f"portable attention loop, {instruction.title} on {flash.element_type}, {tile.rows} x {_tile_keys(flash)} tiles"
-        + f", {flash.fold} heads in a tile" * (flash.fold > 1)
-        + f", keys split {flash.parts} ways" * (flash.parts > 1)
+        + flash.remarks
     )
     return Kernel(name, source, Geometry(flash.tile_count(tile.rows), threads, shared_memory), arguments, method, notes)

@@ -27,8 +27,9 @@ struct Work {
     batch = sequence - part * args.batches;
     first_head = Index(flat - sequence * args.head_groups) * FOLD;
     first_row = Index(args.row_tiles - 1 - (position - flat * args.row_tiles)) * TILE_ROWS;
-    query_length = HAS_SEQ_LEN_Q ? clamped(args.seq_len_q[batch * args.seq_len_q_strides[0]], args.queries) : args.queries;
-    key_length = HAS_SEQ_LEN_KV ? clamped(args.seq_len_kv[batch * args.seq_len_kv_strides[0]], args.keys) : args.keys;
+    query_length = args.queries, key_length = args.keys;
+    if (HAS_SEQ_LEN_Q) query_length = clamped(args.seq_len_q[batch * args.seq_len_q_strides[0]], args.queries);
+    if (HAS_SEQ_LEN_KV) key_length = clamped(args.seq_len_kv[batch * args.seq_len_kv_strides[0]], args.keys);
   }
 
   static DEVICE Index clamped(Index length, Index most) { return smaller(larger(length, Index(0)), most); }

@@ -1,0 +1,112 @@
+"""Attention spelled out with every score in memory, for the options that the flash loops lack."""
+
+import math
+
+from hipgraph.data_types import DataType
+from hipgraph.ops import Node, Sdpa
+from hipgraph.ops.attention import MASK_TILE
+from hipgraph.tensor import Tensor
+from hipgraph_hip.lowering.expansion import Expansion
+from hipgraph_hip.lowering.primitives import Combine
+
+_RANK = 4
+_BATCH, _HEAD, _ROW, _COLUMN = range(_RANK)
+
+
+def attention(g: Expansion, node: Node, op: Sdpa) -> dict[str, Tensor]:
+    sizes, data_type = op.sizes(node), node.arithmetic_type
+    query_length = _length(g, node, "seq_len_q", sizes.queries)
+    key_length = _length(g, node, "seq_len_kv", sizes.keys)
+    query, key = _counter(g, sizes.queries, _ROW), _counter(g, sizes.keys, _COLUMN)
+    distance = key - (query + (key_length - query_length) if op.band.is_bottom_right else query)
+    q, k, v = (_padded(g, node, op, port) for port in "qkv")
+
+    scale = op.scale(node)
+    factor = g.reshape(g.cast(scale, data_type), (1,)) if isinstance(scale, Tensor) else scale
+    logits = g.matmul(q, k.mT, data_type=data_type) * factor
+    if "attn_mask" in node.inputs:
+        logits += node.inputs["attn_mask"]
+    if op.alibi_mask:
+        logits += _alibi_slopes(g, sizes.query_heads, data_type) * g.cast(distance, data_type)
+    is_real = g.cmp_lt(query, query_length)
+    for keeps in (is_real, g.cmp_lt(key, key_length), *_bounds(g, node, op, distance)):
+        logits = g.where(keeps, logits, -math.inf)
+
+    largest = g.reduce(logits, Combine.MAX, [_COLUMN])
+    sink = (
+        g.where(is_real, g.cast(node.inputs["sink_token"], data_type), -math.inf)
+        if "sink_token" in node.inputs
+        else None
+    )
+    largest = g.maximum(largest, sink) if sink else largest
+    shift = shift_for(g, largest)
+    weights = g.exp(logits - shift, data_type=data_type)
+    total = g.reduce(weights, Combine.SUM, [_COLUMN])
+    total = total + g.exp(sink - shift) if sink else total
+    o = g.where(total, g.matmul(weights, v, data_type=data_type) / total, 0)
+    return {"o": o, "stats": shift + g.log(total), "max": largest, "sum_exp": total}
+
+
+def shift_for(g: Expansion, largest: Tensor) -> Tensor:
+    """What to subtract from a row's logits. If all are masked, that must not make a NaN."""
+    return g.where(g.cmp_eq(largest, -math.inf), 0, largest)
+
+
+def ragged_positions(g: Expansion, node: Node, port: str) -> Tensor:
+    """Where in its flat array each element of a ragged input or output is."""
+    ragged = {**node.inputs, **node.outputs}[port].ragged
+    assert ragged
+    offsets = g.reshape(node.inputs[f"{port}_offsets"], (-1, 1, 1, 1))[: ragged.dims[_BATCH]]
+    positions = g.cast(offsets, DataType.INT64) * ragged.multiplier
+    for axis in (_HEAD, _ROW, _COLUMN):
+        positions += _counter(g, ragged.dims[axis], axis) * ragged.strides[axis]
+    return positions
+
+
+def _counter(g: Expansion, size: int, axis: int) -> Tensor:
+    return g.cast(g.counter(size, axis, _RANK), DataType.INT64)
+
+
+def _length(g: Expansion, node: Node, port: str, most: int) -> Tensor:
+    if port not in node.inputs:
+        return g.full((1,), most, data_type=DataType.INT64)
+    return g.minimum(g.maximum(g.cast(node.inputs[port], DataType.INT64), 0), most)
+
+
+def _padded(g: Expansion, node: Node, op: Sdpa, port: str) -> Tensor:
+    """q, k or v as [batch, heads, sequence, size]. The values past a length are 0, since 0 times NaN is not."""
+    x, sizes = node.inputs[port], op.sizes(node)
+    if x.ragged:
+        x = g.take(x, [ragged_positions(g, node, port)], x.padded_dims)
+    elif table := node.inputs.get(f"page_table_{port}"):
+        _, heads, page_rows, size = x.dims
+        key = _counter(g, sizes.keys, _ROW)
+        slot = key / page_rows
+        page = g.take(table, [_BATCH, _HEAD, slot, _COLUMN], (sizes.batch, 1, sizes.keys, 1))
+        x = g.take(x, [page, _HEAD, key - slot * page_rows, _COLUMN], (sizes.batch, heads, sizes.keys, size))
+    if port == "v" and "seq_len_kv" in node.inputs:
+        return g.where(g.cmp_lt(_counter(g, sizes.keys, _ROW), node.inputs["seq_len_kv"]), x, 0, data_type=x.data_type)
+    return g.cast(x, x.data_type)
+
+
+def _alibi_slopes(g: Expansion, heads: int, data_type: DataType) -> Tensor:
+    """`Sdpa.alibi_slopes`, along the head axis."""
+    whole, head = 1 << (heads.bit_length() - 1), _counter(g, heads, _HEAD)
+    steps = g.where(g.cmp_lt(head, whole), 2 * (head + 1), 2 * (head - whole) + 1)
+    return g.exp(g.cast(steps, data_type) * (-4 * math.log(2) / whole))
+
+
+def _bounds(g: Expansion, node: Node, op: Sdpa, distance: Tensor) -> list[Tensor]:
+    """Where each of the band's ends, and the block mask, keep a score. `distance` is from the diagonal."""
+    left, right, _ = op.band
+    bounds = [] if left is None else [g.cmp_gt(distance, -left)]
+    bounds += [] if right is None else [g.cmp_le(distance, right)]
+    if "block_mask" in node.inputs:
+        sizes = op.sizes(node)
+        row, column = _counter(g, sizes.queries, _ROW) / MASK_TILE, _counter(g, sizes.keys, _COLUMN) / MASK_TILE
+        byte = g.take(node.inputs["block_mask"], [_BATCH, _HEAD, row, column / 8], sizes.of_scores)
+        # There are no bitwise ops: dividing by the bit's own value brings it to the lowest place.
+        bit = g.cast(column - column / 8 * 8, DataType.FLOAT)
+        shifted = g.cast(byte, DataType.INT32) / g.cast(g.exp(bit * math.log(2)), DataType.INT32)
+        bounds.append(g.cmp_neq(shifted, shifted / 2 * 2))
+    return bounds
