@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from unittest import mock
 
 import pytest
 
@@ -53,6 +54,16 @@ def test_other_types(machine, order, data_type, matmul):
     machine("gfx942").run(convolves, "volume", order, data_type, matmul)
 
 
+def convolves_with_64_bit_indices(stand_in):
+    with mock.patch("hipgraph_hip.schedule.space._MOST_32_BIT_ELEMENTS", 0):
+        convolves(stand_in, "flipped", "channels_last")
+
+
+@pytest.mark.parametrize("arch", sample(ARCHS, usually=["gfx1201"]))
+def test_64_bit_indices(machine, arch):
+    machine(arch).run(convolves_with_64_bit_indices)
+
+
 def observe(stand_in, data_type, result_order, most_tiles):
     graph, observed = WIDE["uneven"](data_type, result_order=result_order), []
     for plan in itertools.islice(plan_for_each_tile(graph), most_tiles):
@@ -77,8 +88,9 @@ def test_each_tile_is_right_and_loads_16_bytes_without_spilling(machine, arch, d
 
 
 def packs(_):
-    graph = convolution([2, 32, 24, 24], [64, 32, 3, 3], order="channels_first", padding=1)
-    plan = graph.compile("amd")
+    graph = convolution([2, 16, 6, 8], [16, 16, 3, 3], order="channels_first", padding=1)
+    with mock.patch("hipgraph_hip.schedule.convolution._LEAST_MULTIPLIES_WORTH_PACKING", 0):
+        plan = graph.compile("amd")
     assert plan.explain().count("aligned copy") == 2
     assert "element by element" not in plan.explain().partition("portable convolution loop")[2]
     assert not disagreements(graph, plan)
@@ -87,6 +99,19 @@ def packs(_):
 @pytest.mark.parametrize("arch", sample(ARCHS, usually=["gfx942"]))
 def test_a_large_channel_first_convolution_runs_on_copies(machine, arch):
     machine(arch).run(packs)
+
+
+def copies_filters(_):
+    graph = CONVOLUTIONS["depthwise"]()
+    with mock.patch("hipgraph_hip.lowering.windows._LEAST_MULTIPLIES_WORTH_A_COPY", 0):
+        plan = graph.compile("amd")
+    assert len(plan.kernels) == 2
+    assert "SCATTERED" not in plan.kernels[1].source.partition("struct Expression")[2]
+    assert not disagreements(graph, plan)
+
+
+def test_a_large_depthwise_convolution_moves_all_its_arrays_in_runs(machine):
+    machine("gfx1100").run(copies_filters)
 
 
 def pools(_, name, order, data_type):

@@ -16,7 +16,7 @@ from hipgraph_hip.fusion import storage
 from hipgraph_hip.fusion.axes import Index, flatten, new_axes, project
 from hipgraph_hip.fusion.cone import Cone
 from hipgraph_hip.fusion.epilogue import Refusal, index_in_epilogue, product_space
-from hipgraph_hip.fusion.group import Group, Place, Product, Total
+from hipgraph_hip.fusion.group import Fetch, Group, Place, Product, Total
 from hipgraph_hip.fusion.ledger import Ledger, Stored, ViewNeedsCopyError
 from hipgraph_hip.lowering.primitives import Put, Reduce, Step, Take, origin_of, reads
 from hipgraph_hip.memory import Array
@@ -142,7 +142,11 @@ class _Fuser:
     def _new_reduction(self, x: Tensor, op: Reduce) -> tuple[Group, Index]:
         group, index = self._new_group(x)
         group.reduced, group.parts = flatten(index[dim] for dim in op.axes), new_axes(op.parts)
-        group.axes = group.parts + group.axes
+        # An intermediate that is read at computed positions may not lie as declared. The results lie as it does.
+        self.ledger.compute(group, x, index)
+        fetches = [load for load in group.loads if isinstance(load, Fetch)]
+        contiguous = {axis for fetch in fetches for axis, stride in fetch.strides.items() if stride == 1}
+        group.axes = group.parts + tuple(sorted(flatten([group.axes]), key=contiguous.__contains__))
         return group, index
 
     def _add_concat(self, node: Node, axis: int) -> None:

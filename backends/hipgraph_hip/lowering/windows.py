@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hipgraph import layout
+from hipgraph.building.draft import exact_compute_type
 from hipgraph.layout import Dims
-from hipgraph.ops import Convolution, Node, Pooling
+from hipgraph.ops import Concat, Convolution, Node, Pooling
 from hipgraph.ops.pooling import ResampleMode
 from hipgraph.ops.windows import Sliding
 from hipgraph.tensor import Tensor
@@ -19,6 +21,7 @@ from hipgraph_hip.lowering.primitives import Combine
 
 _NARROW_GROUP = 4
 """With no more channels and filters than this in a group, a matrix instruction's tile would be nearly empty."""
+_LEAST_MULTIPLIES_WORTH_A_COPY = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,12 @@ def _direct(g: Expansion, op: Convolution, node: Node) -> Tensor:
         values = g.take(x, [0, 1, *places], windows.dims)
     else:
         values = g.take(g.reshape(x, (images, groups, channels, *x.dims[2:])), [0, 1, 3, *places], windows.dims)
+    is_large = math.prod(windows.dims) >= _LEAST_MULTIPLIES_WORTH_A_COPY
+    is_channels_last = x.strides[1] == 1 or x.is_virtual  # as a convolution leaves its result in the workspace
+    if is_large and is_channels_last and w.strides[0] != 1 and groups > 1:
+        # Threads run along the channels, so they read a copy of w that does too. A concat of one piece makes it.
+        copy = g.result(w.data_type, w.dims, layout.dense(w.dims, [*range(1, len(w.dims)), 0]))
+        w = g.add_node(Node(Concat(0), {"x_0": w}, {"y": copy}, exact_compute_type(w.data_type)))
     weights = g.reshape(w, (*per_group, *(1 for _ in positions), *taps))
     products = g.cast(values, node.arithmetic_type) * g.cast(weights, node.arithmetic_type)
     return g.reduce(products, Combine.SUM, [3, *windows.tap_axes])

@@ -10,7 +10,7 @@ from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.schedule import copy_engine, im2col
-from hipgraph_hip.schedule.gemm import Operands, element_type
+from hipgraph_hip.schedule.gemm import FieldSpec, Operands, element_type
 from hipgraph_hip.schedule.implicit_gemm import ImplicitGemm
 from hipgraph_hip.schedule.portable import portable_candidates
 from hipgraph_hip.schedule.space import is_aligned
@@ -63,7 +63,7 @@ def _loaders(gemm: ImplicitGemm) -> Operands:
         "IS_PADDED": op.is_padded,
     }
     x_strides, w_strides, is_grouped = _moving_strides(x), _moving_strides(w), gemm.batches > 1
-    fields = [
+    fields: list[FieldSpec] = [
         ("x", f"const {settings['X']}*", x),
         ("w", f"const {settings['W']}*", w),
         ("x_strides", "Index", x_strides),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from hipgraph.data_types import DataType, widest_floating
 from hipgraph.ops import Node
@@ -17,6 +17,9 @@ from hipgraph_hip.schedule.space import Space, add_radices, coalesce, index_type
 
 # int8 products are below 2^14, so this many cannot overflow an int32.
 _MOST_EXACT_INT8_TERMS = (1 << 17) - 1
+
+FieldSpec: TypeAlias = tuple[str, str, Content | Sequence[Content]]
+"""What `Arguments.add` takes."""
 
 
 class Matrix(NamedTuple):
@@ -43,8 +46,7 @@ class Operands(NamedTuple):
     files: Sequence[str]
     """In kernels/."""
     settings: Mapping[str, int | bool | str]
-    fields: Sequence[tuple[str, str, Content | Sequence[Content]]]
-    """For `Arguments.add`."""
+    fields: Sequence[FieldSpec]
     is_vector: bool = True
 
 

@@ -1,16 +1,14 @@
 """Scheduling a product on the portable loop."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from hipgraph.data_types import DataType
-from hipgraph_hip.arguments import Content
 from hipgraph_hip.expression import C_TYPES, value_type, write_expression
 from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.runtime.interface import Geometry
-from hipgraph_hip.schedule.gemm import Gemm, Matrix, MatrixGemm, Operands
+from hipgraph_hip.schedule.gemm import FieldSpec, Gemm, Matrix, MatrixGemm, Operands
 from hipgraph_hip.schedule.portable_tiles import FMA, Instruction, Tile, matrix_instruction, tiles_for
 from hipgraph_hip.schedule.space import is_aligned, longest_run
 from hipgraph_hip.target import Target
@@ -42,7 +40,7 @@ def portable_candidates(gemm: Gemm, operands: Operands, policy: Policy, notes: t
 
 def matrix_loaders(gemm: MatrixGemm) -> Operands:
     settings: dict[str, int | bool | str] = {}
-    fields: list[tuple[str, str, Content | Sequence[Content]]] = []
+    fields: list[FieldSpec] = []
     for name, matrix in (("a", gemm.a), ("b", gemm.b)):
         c_type = C_TYPES[matrix.access.data_type]
         settings[name.upper()] = c_type

@@ -1,0 +1,72 @@
+"""Which kernels a convolution gets on Hopper. They are written and compiled here, and tests/gpu runs them."""
+
+import importlib.util
+
+import pytest
+
+import hipgraph as hg
+from hipgraph_hip import pipeline
+from hipgraph_hip.policy import Policy
+from hipgraph_hip.runtime.nvidia_compiler import Nvrtc
+from hipgraph_hip.schedule.scheduler import Scheduler
+from hipgraph_hip.target import Target
+from tests.amd.tools import sample
+from tests.convolutions import AWKWARD, LAYOUTS, WIDE, images
+from tests.tools import require
+
+HOPPER = Target.named("sm_90a")
+
+
+def build(graph):
+    scheduler = Scheduler(Policy(HOPPER, tf32=False, matmul="auto"))
+    return pipeline.build(graph._program, scheduler, pipeline.declared_placements(graph._program))
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_the_copy_engine_walks_exactly_the_output_positions(name):
+    graph = WIDE[name]()
+    (kernel,) = build(graph).kernels
+    (windows,) = kernel.arguments.fields[0].contents
+    walk = windows.im2col
+    axes = zip(windows.dims[1:-1], walk.lower, walk.upper, walk.steps, strict=True)
+    positions = [len(range(lower, size + upper, step)) for size, lower, upper, step in axes]
+    assert tuple(reversed(positions)) == graph.outputs[0].dims[2:]
+
+
+@pytest.mark.parametrize("result_order", sample(LAYOUTS, usually=["channels_first"]))
+@pytest.mark.parametrize("name", sample(["line", "same", "volume"], usually=["same"]))
+def test_the_hopper_loop_compiles(name, result_order):
+    require(importlib.util.find_spec("cuda"), "the extra hipgraph[nvidia] is not installed")
+    (kernel,) = build(WIDE[name](result_order=result_order)).kernels
+    assert kernel.method.startswith("Hopper convolution loop")
+    assert Nvrtc().compile_with_usage(kernel.source, HOPPER)[1].spills == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("three_channels", "fewer than 16 channels"),
+        ("groups_of_runs", "not a multiple of 64"),
+        ("long_stride", "strides up to 8"),
+        ("far_padding", "padding is too large"),
+    ],
+)
+def test_a_convolution_off_the_hopper_loop_says_why(name, reason):
+    (kernel,) = build(AWKWARD[name]()).kernels
+    assert kernel.method.startswith("portable convolution loop")
+    assert reason in kernel.notes[0]
+
+
+def test_a_channel_first_network_stays_channels_last_inside():
+    g = hg.Graph()
+    x, first, second = (
+        images(g, dims, "bfloat16", order)
+        for dims, order in [
+            ([8, 3, 64, 64], "channels_first"),
+            ([64, 3, 3, 3], "channels_first"),
+            ([64, 64, 3, 3], "channels_last"),
+        ]
+    )
+    g.output(g.conv_fprop(g.max_pool(g.relu(g.conv_fprop(x, first)), 2), second))
+    _, pooling, _ = build(g).groups
+    assert [access.array.strides[1] for access in pooling.accesses] == [1, 1]
