@@ -1,7 +1,10 @@
 """Attention graphs, with their inputs, that between them reach every option and every way of running one."""
 
+import json
 import math
+import tempfile
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -43,15 +46,6 @@ class Attention:
         """The graph and its inputs."""
         maker = _Maker(self)
         return maker.graph, maker.inputs
-
-    def scaled(self, factor):
-        """The same, with sequences that many times as long. Its arrays must not depend on their length."""
-
-        def longer(lengths):
-            return lengths and tuple(length * factor for length in lengths)
-
-        lengths = {"query_lengths": longer(self.query_lengths), "key_lengths": longer(self.key_lengths)}
-        return replace(self, queries=self.queries * factor, keys=self.keys * factor, **lengths)
 
 
 class _Maker:
@@ -101,6 +95,28 @@ class _Maker:
         return self.given(np.ascontiguousarray(values.transpose(case.order)).transpose(case.order))
 
 
+def with_ragged_results():
+    """Only a file can ask for them. The second sequence runs off the end of the arrays."""
+    case = Attention(batch=2, heads=(1, 1, 1), query_lengths=(33, 70), options={"stats": True})
+    g, inputs = case.make()
+    offsets = g.tensor([2, 1, 1, 1], "int64")
+    with tempfile.TemporaryDirectory() as folder:
+        g.save(path := Path(folder, "graph.json"))
+        document = json.loads(path.read_text())
+    widths = {output.uid: output.dims[-1] for output in g.outputs}
+    for tensor in document["tensors"]:
+        if tensor["uid"] in widths:
+            tensor |= {"ragged_offset_tensor_uid": offsets.uid, "ragged_offset_multiplier": widths[tensor["uid"]]}
+    return hg.Graph.deserialize(json.dumps(document)), [*inputs, np.array([2, 80]).reshape(2, 1, 1, 1)]
+
+
+def long_causal(head_size, data_type=BF16):
+    """A graph that is large enough for the default tile on any GPU."""
+    g = hg.Graph()
+    g.output(g.sdpa(*(g.tensor([8, 24, 3000, head_size], data_type) for _ in "qkv"), causal=True))
+    return g
+
+
 def disagreements(graph, inputs, plan):
     outputs = plan(*inputs)
     return list(map(str, agreement.check(graph, inputs, outputs if isinstance(outputs, tuple) else [outputs])))
@@ -130,6 +146,7 @@ _EVERY_OPTION = Attention(
     arrays={"bias": _normal(6, 70, 150), "sinks": _normal(6)},
     options={**_BOTTOM_RIGHT, "window": 90, "alibi": True, "stats": True},
 )
+_SMALL = Attention(2, queries=5, keys=30, query_lengths=(9, 4), key_lengths=(21, 2), explains=IN_MEMORY)
 
 ATTENTIONS = {
     "plain": Attention(),
@@ -170,7 +187,12 @@ ATTENTIONS = {
     ),
     "decode_nothing": replace(_DECODE, key_lengths=(0, -4), options={"stats": True}),
     "block_mask": Attention(queries=130, arrays={"block_mask": _block_mask}, explains=IN_MEMORY),
-    "all_statistics": replace(_EVERY_OPTION, options={**_EVERY_OPTION.options, "stats": "all"}, explains=IN_MEMORY),
-    "head_size_300_paged": Attention(**_LENGTHS, head_size=300, page_rows=24, explains=IN_MEMORY),
-    "head_size_300_ragged": Attention(**_LENGTHS, head_size=300, ragged="qkv", explains=IN_MEMORY),
+    "all_statistics": replace(
+        _SMALL,
+        heads=(6, 3, 2),
+        arrays={"bias": _normal(6, 5, 30), "sinks": _normal(6)},
+        options={**_BOTTOM_RIGHT, "window": 9, "alibi": True, "stats": "all"},
+    ),
+    "head_size_300_paged": replace(_SMALL, head_size=300, page_rows=8),
+    "head_size_300_ragged": replace(_SMALL, head_size=300, ragged="qkv"),
 }

@@ -56,8 +56,8 @@ def _tiles(flash: Flash, target: Target, instruction: Instruction) -> list[Tile]
     if panels > _MOST_HELD_PANELS:
         return [Tile(4, 16, instruction is MFMA)]
     if instruction is MFMA:
-        # Eight waves keep the compiler to the registers that leave room for two on each SIMD.
-        return [Tile(8 if panels > 1 else 4, 32, True), Tile(8, 16, True), Tile(4, 16, True)]
+        # With eight waves the compiler keeps sums in ordinary registers, where the softmax can reach them.
+        return [Tile(8, 32, True), Tile(8, 16, True), Tile(4, 16, True)]
     if instruction is WMMA_GFX11 and panels > 1:  # Its fragments take twice the registers.
         return [Tile(8, 16, False)]
     if instruction is MMA_SYNC and panels == 1:

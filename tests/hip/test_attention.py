@@ -1,0 +1,45 @@
+"""Attention's kernels for NVIDIA GPUs, as far as a compiler can tell."""
+
+import pytest
+
+from hipgraph_hip.pipeline import build, declared_placements
+from hipgraph_hip.policy import Policy
+from hipgraph_hip.runtime.nvidia_compiler import Nvrtc
+from hipgraph_hip.schedule.scheduler import Scheduler
+from hipgraph_hip.target import Target
+from tests.amd.tools import sample
+from tests.attentions import ATTENTIONS, long_causal
+
+
+def kernels(graph, arch, matmul="auto", length=None):
+    program = graph._program
+    placements = {t: p._replace(length=length) if t.ragged else p for t, p in declared_placements(program).items()}
+    return build(program, Scheduler(Policy(Target.named(arch), False, matmul)), placements).kernels
+
+
+@pytest.mark.parametrize("head_size", sample([64, 80, 128], usually=[128]))
+@pytest.mark.parametrize("arch", sample(["sm_80", "sm_90a"], usually=["sm_80"]))
+def test_the_portable_loop_does_not_spill(arch, head_size):
+    (kernel,) = kernels(long_causal(head_size), arch, "portable")
+    assert "mma.sync" in kernel.method
+    assert Nvrtc().compile_with_usage(kernel.source, Target.named(arch))[1].spills == 0
+
+
+@pytest.mark.parametrize("name", sample(ATTENTIONS, usually=["paged"]))
+def test_it_compiles_for_hopper(name):
+    for kernel in kernels(ATTENTIONS[name].make()[0], "sm_90a"):
+        assert Nvrtc().compile(kernel.source, Target.named("sm_90a"))
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_90a", "gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("data_type", ["float16", "float32", "float64"])
+def test_every_head_size_has_a_kernel_that_fits_in_shared_memory(arch, data_type):
+    for head_size in (8, 64, 128, 192, 256):
+        (kernel,) = kernels(long_causal(head_size, data_type), arch)
+        assert kernel.geometry.shared_memory <= Target.named(arch).shared_memory
+
+
+def test_a_ragged_array_of_another_length_needs_no_new_kernel():
+    graph, _ = ATTENTIONS["ragged"].make()
+    (whole,), (shorter,) = (kernels(graph, "sm_80", length=length) for length in (None, 1001))
+    assert whole.source == shorter.source
