@@ -81,18 +81,22 @@ def check_main_loop(code, matmul):
     assert loads == places(f"^global_load_({widths}) ", loop)
     assert places("^ds_", loop) == places("^ds_(read|write|load|store)_b128 ", loop) != []
 
-    # The next tile's loads start before any of the math, and nothing waits for them until half of it is done.
-    assert loads[-1] < maths[0]
-    assert bisect.bisect(maths, first_wait(loop, loads)) >= len(maths) / 2
+    # Each load of the next tile stays in flight for at least half of a tile's math.
+    assert min(maths_in_flight(loop, loads, maths)) >= len(maths) / 2
 
 
-def first_wait(loop, loads):
-    """Where a wave first waits for one of the `loads`. A wait names how many may still be in flight."""
-    skips = places("^s_cbranch_execz", loop[: loads[-1]])
-    if len(skips) == 2:  # Then no wave loads both operands.
+def maths_in_flight(loop, loads, maths):
+    """For each load, how many multiplies a wave issues before it waits for it, which may be in the next turn."""
+    skips = [place for place in places("^s_cbranch_execz", loop) if loads[0] < place < loads[-1]]
+    if skips and places("^s_cbranch_execz", loop[: loads[0]]):  # Then no wave loads both operands.
         loads = [place for place in loads if place > skips[-1]]
-    for place, line in enumerate(loop):
-        wait = re.search(r"vmcnt\((\d+)\)|s_wait_loadcnt(_dscnt)? (\w+)", line)
-        if wait and int(wait[1] or wait[3], 0) >> (8 if wait[2] else 0) < sum(load < place for load in loads):
-            return place
-    raise AssertionError("the loop never waits for its loads")
+    counts = []
+    all_loads, all_maths = ([*each, *(place + len(loop) for place in each)] for each in (loads, maths))
+    for place, line in enumerate(loop * 2):
+        # A wait names how many of the latest loads may still be in flight.
+        if wait := re.search(r"vmcnt\((\d+)\)|s_wait_loadcnt(_dscnt)? (\w+)", line):
+            done = bisect.bisect(all_loads, place) - (int(wait[1] or wait[3], 0) >> (8 if wait[2] else 0))
+            waited_for = loads[len(counts) : max(done, 0)]
+            counts += [bisect.bisect(all_maths, place) - bisect.bisect(all_maths, load) for load in waited_for]
+    assert len(counts) == len(loads)
+    return counts

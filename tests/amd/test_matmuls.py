@@ -97,7 +97,9 @@ def run_damaged(stand_in, file, text, replacement, occurrence=0):
         return intact(name)[:start] + replacement + intact(name)[start + len(text) :]
 
     with mock.patch.object(kernel, "_file", damaged):
-        return run(stand_in, HALF_ON_CDNA, (136, 144, 72))
+        # The tiles differ in their number of stages, and so in their barriers.
+        graph = HALF_ON_CDNA.graph(136, 144, 72)
+        return [wrong for plan in plan_for_each_tile(graph) for wrong in disagreements(graph, plan)]
 
 
 BARRIERS = range(kernel._file("matmul/portable").count("sync_block();"))
@@ -115,5 +117,4 @@ def test_the_emulator_catches_a_load_past_the_end_of_k(machine):
 
 
 def test_the_comparison_catches_a_wrong_lane_layout(machine):
-    wrong, _, _ = machine("gfx942").run(run_damaged, "mma/mfma", "4 * (lane / 16) + v", "4 * v + lane / 16")
-    assert wrong
+    assert machine("gfx942").run(run_damaged, "mma/mfma", "4 * (lane / 16) + v", "4 * v + lane / 16")

@@ -100,6 +100,7 @@ def _kernel(
         "WAVE_SIZE": target.wave_size,
         "THREADS": threads,
         "STAGES": tile.stages,
+        "SHARED_BYTES": tile.shared_memory(element),
         "BLOCKS_PER_PROCESSOR": tile.blocks_per_processor,
         "CHIPLETS": target.chiplets,
         "BAND_TILES": _BAND_TILES,
@@ -112,7 +113,7 @@ def _kernel(
     expression = write_expression(gemm.group, gemm.space, (1, width), arguments)
     family = ["matmul/tile_order", "matmul/shared_tile", f"mma/{instruction.file}", "matmul/loader"]
     source = write_source(target, name, settings, arguments, expression, [*family, *operands.files, "matmul/portable"])
-    geometry = Geometry(gemm.tile_count(tile.m, tile.n), threads, tile.shared_memory)
+    geometry = Geometry(gemm.tile_count(tile.m, tile.n), threads, tile.shared_memory(element))
     title = (
         "half2 FMA" if sums_in_f16 else "dot4" if (instruction, element) == (FMA, DataType.INT8) else instruction.title
     )

@@ -8,6 +8,7 @@ from hipgraph_hip.target import Target
 ROW_BYTES = 128
 """Of k, in one row of a tile in shared memory."""
 
+_STRIP_ROWS = 16
 _16_BIT_OR_INT8 = (DataType.HALF, DataType.BFLOAT16, DataType.INT8)
 
 
@@ -34,9 +35,10 @@ class Tile(NamedTuple):
     speed: float
     """Of its inner loop, beside the other tiles of its list."""
 
-    @property
-    def shared_memory(self) -> int:
-        return self.stages * (self.m + self.n) * ROW_BYTES
+    def shared_memory(self, element: DataType) -> int:
+        """For the stages, and after them for a strip of sums."""
+        strip = self.waves_m * _STRIP_ROWS * self.n * max(4, element.size)
+        return max(self.stages * (self.m + self.n) * ROW_BYTES, strip)
 
 
 def matrix_instruction(target: Target, element: DataType, *, tf32: bool) -> Instruction:
@@ -53,18 +55,21 @@ def matrix_instruction(target: Target, element: DataType, *, tf32: bool) -> Inst
 def tiles_for(target: Target, instruction: Instruction, element: DataType, *, is_vector: bool) -> list[Tile]:
     """Operands that move element by element take a register for each, and 8-byte sums two, so tiles shrink."""
     if not is_vector or element.size == 8:
-        return [Tile(64, 64, 4, 2 if target.wave_size == 32 else 1, 2, 1, 1.0)]
+        return [Tile(64, 64, 4, 2 if target.wave_size == 32 else 1, 2 if target.vendor == "nvidia" else 1, 1, 1.0)]
     if target.vendor == "nvidia":
         tiles = _NVIDIA_TILES[instruction]
     else:
         tiles = (_AMD_FMA_TILES if instruction is FMA else _AMD_TILES)[target.wave_size]
-    return [tile for tile in tiles if tile.shared_memory <= target.shared_memory]
+        # Transposing float32 only renames registers, and AMD's compiler does that as soon as a loop's turn ends,
+        # waiting for loads that two stages leave in flight.
+        tiles = [tile for tile in tiles if tile.stages == 1 or element is not DataType.FLOAT]
+    return [tile for tile in tiles if tile.shared_memory(element) <= target.shared_memory]
 
 
 _NVIDIA_TILES = {
     MMA_SYNC: [
         Tile(128, 256, 2, 4, 2, 1, 1.0),
-        Tile(256, 128, 4, 2, 2, 1, 0.99),
+        Tile(256, 128, 4, 2, 2, 1, 0.97),
         Tile(128, 128, 2, 4, 2, 1, 0.8),
         Tile(64, 64, 2, 2, 2, 4, 0.5),
     ],
@@ -82,17 +87,17 @@ _AMD_TILES = {
         Tile(256, 128, 4, 2, 1, 1, 0.99),
         Tile(256, 128, 4, 2, 2, 1, 0.98),
         Tile(128, 128, 2, 4, 2, 1, 0.8),
-        Tile(64, 64, 2, 2, 2, 2, 0.55),
+        Tile(64, 64, 2, 2, 1, 2, 0.55),
     ],
     32: [
         Tile(128, 128, 4, 2, 1, 2, 1.0),
         Tile(128, 128, 4, 2, 2, 1, 0.95),
-        Tile(64, 64, 2, 2, 2, 2, 0.6),
+        Tile(64, 64, 2, 2, 1, 2, 0.6),
     ],
 }
 
 # Without a matrix instruction a lane holds a chunk for each of its rows, so 32 sums fill its registers.
 _AMD_FMA_TILES = {
-    64: [Tile(128, 64, 2, 2, 1, 2, 1.0), Tile(64, 64, 2, 2, 2, 2, 0.8)],
-    32: [Tile(128, 64, 4, 2, 1, 2, 1.0), Tile(64, 64, 4, 2, 2, 2, 0.8)],
+    64: [Tile(128, 64, 2, 2, 1, 2, 1.0), Tile(64, 64, 2, 2, 1, 2, 0.8)],
+    32: [Tile(128, 64, 4, 2, 1, 2, 1.0), Tile(64, 64, 4, 2, 1, 2, 0.8)],
 }

@@ -28,7 +28,9 @@ struct Pieces {
   DEVICE void commit(u8* tile) const {
     if (is_idle()) return;
     UNROLL for (int i = 0; i < OWN_PIECES; ++i) {
-      const Cursor cursor = {afresh(Cursor::at(row_of(i), chunk_of(i)).offset)};
+      // K_MAJOR pieces lie a fixed number of rows apart, which spares a register for each one's place.
+      const int from = K_MAJOR ? 0 : i, rows_on = K_MAJOR ? i * THREADS / ROW_CHUNKS : 0;
+      const Cursor cursor = Cursor{afresh(Cursor::at(row_of(from), chunk_of(from)).offset)}.plus(rows_on, 0);
       UNROLL for (int row = 0; row < PIECE_ROWS; ++row) chunk(staged[i], row).store(tile + cursor.plus(row, 0).offset);
     }
   }

@@ -35,7 +35,7 @@ constexpr int STRIP_ROWS = 16, STRIP_ATOMS = STRIP_ROWS / Mma::M, STRIPS = WAVE_
 constexpr int ROW_RUNS = TILE_N / WIDTH, RUNS_PER_THREAD = WAVES_M * STRIP_ROWS * ROW_RUNS / THREADS;
 constexpr int RUNS_IN_FLIGHT = RUNS_PER_THREAD < 2 ? 1 : 2;
 constexpr int CHUNK_SUMS = CHUNK_BYTES / sizeof(Accumulator), SUMS_PER_READ = WIDTH < CHUNK_SUMS ? WIDTH : CHUNK_SUMS;
-static_assert(RUNS_PER_THREAD > 0 && WAVES_M * STRIP_ROWS * TILE_N * sizeof(Accumulator) <= STAGES * STAGE_BYTES);
+static_assert(RUNS_PER_THREAD > 0 && WAVES_M * STRIP_ROWS * TILE_N * sizeof(Accumulator) <= SHARED_BYTES);
 
 // Lanes that write together are 1, 2, 4 or 8 rows apart, depending on the instruction, and lanes that read
 // together are two chunks apart. The swizzle gives each of those its own banks, of 32 or of gfx950's 64.
@@ -87,32 +87,44 @@ KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
   auto b = b_loader(args, tile.batch, first_column);
   Wave wave;
 
+  auto fetch = [&](Index k) { a.fetch<false>(k, args.k), b.fetch<false>(k, args.k), keep_issue_order(); };
+  auto commit = [&](int stage) { a.commit(shared_memory + stage), b.commit(shared_memory + stage + A_BYTES); };
+
   // The last tile of k is the only one that can be partial. Taking it first leaves the loop with no guards.
   const Index last_k = (args.k - 1) / TILE_K * TILE_K;
   a.fetch<true>(last_k, args.k);
   b.fetch<true>(last_k, args.k);
-  a.commit(shared_memory);
-  b.commit(shared_memory + A_BYTES);
+  commit(0);
   sync_block();
 
-  // With a second stage, the next tile goes in before the last of the math, which then hides the writes.
-  constexpr int COMMIT_STEP = STAGES == 1 ? STEPS : STEPS - (STEPS + 3) / 4;
-  int stage = 0;
-  _Pragma("unroll 1") for (Index k = 0; k < last_k; k += TILE_K) {
-    const int next_stage = (STAGES - 1) * STAGE_BYTES - stage;
-    a.fetch<false>(k, args.k);
-    b.fetch<false>(k, args.k);
-    keep_issue_order();
-    wave.multiply<0, COMMIT_STEP>(shared_memory + stage);
-    keep_issue_order();
-    if constexpr (STAGES == 1) sync_block();
-    a.commit(shared_memory + next_stage);
-    b.commit(shared_memory + next_stage + A_BYTES);
-    wave.multiply<COMMIT_STEP, STEPS>(shared_memory + stage);
-    sync_block();
-    stage = next_stage;
+  if constexpr (STAGES == 1) {
+    _Pragma("unroll 1") for (Index k = 0; k < last_k; k += TILE_K) {
+      fetch(k);
+      wave.multiply<0, STEPS>(shared_memory);
+      keep_issue_order();
+      sync_block();
+      commit(0);
+      sync_block();
+    }
+    wave.multiply<0, STEPS>(shared_memory);
+  } else {
+    // The next tile goes into the other stage halfway through the math, which hides the writes. A turn starts one
+    // step into a tile, so that the barrier has math on both sides to overlap with the reads that follow it.
+    int stage = 0;
+    if (last_k > 0) fetch(0);
+    wave.multiply<0, 1>(shared_memory);
+    _Pragma("unroll 1") for (Index k = 0; k < last_k; k += TILE_K) {
+      wave.multiply<1, STEPS / 2>(shared_memory + stage);
+      keep_issue_order();
+      commit(STAGE_BYTES - stage);
+      fetch(smaller(k + TILE_K, last_k - TILE_K));  // The last turn fetches a tile again, and drops it.
+      wave.multiply<STEPS / 2, STEPS>(shared_memory + stage);
+      sync_block();
+      stage = STAGE_BYTES - stage;
+      wave.multiply<0, 1>(shared_memory + stage);
+    }
+    wave.multiply<1, STEPS>(shared_memory + stage);
   }
-  wave.multiply<0, STEPS>(shared_memory + stage);
 
   _Pragma("unroll 1") for (int strip = 0; strip < STRIPS; ++strip) {
     sync_block();
