@@ -97,7 +97,7 @@ class _Maker:
 
 def with_ragged_results():
     """Only a file can ask for them. The second sequence runs off the end of the arrays."""
-    case = Attention(batch=2, heads=(1, 1, 1), query_lengths=(33, 70), options={"stats": True})
+    case = Attention(batch=2, heads=(1, 1, 1), queries=7, keys=9, query_lengths=(3, 7), options={"stats": True})
     g, inputs = case.make()
     offsets = g.tensor([2, 1, 1, 1], "int64")
     with tempfile.TemporaryDirectory() as folder:
@@ -107,7 +107,7 @@ def with_ragged_results():
     for tensor in document["tensors"]:
         if tensor["uid"] in widths:
             tensor |= {"ragged_offset_tensor_uid": offsets.uid, "ragged_offset_multiplier": widths[tensor["uid"]]}
-    return hg.Graph.deserialize(json.dumps(document)), [*inputs, np.array([2, 80]).reshape(2, 1, 1, 1)]
+    return hg.Graph.deserialize(json.dumps(document)), [*inputs, np.array([2, 8]).reshape(2, 1, 1, 1)]
 
 
 def long_causal(head_size, data_type=BF16):

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from hipgraph.backend import load_backend
+from hipgraph_hip.cache import compile_all
 from hipgraph_hip.runtime.amd_code_object import usage
 from tests.amd.gpu_arrays import OnGpu
 from tests.amd.matmuls import plan_for_each_tile
@@ -30,11 +31,10 @@ def agrees(_, name, matmul="auto"):
         [(arch, name) for arch in ARCHS for name in ATTENTIONS],
         usually=[
             ("gfx942", "decode_paged"),
-            ("gfx942", "ragged"),
             ("gfx942", "all_statistics"),
             ("gfx1100", "every_option"),
             ("gfx1100", "float32"),
-            ("gfx1201", "window"),
+            ("gfx1201", "ragged"),
         ],
     ),
 )
@@ -63,7 +63,7 @@ def every_tile_agrees(_, name):
     ("arch", "name"),
     sample(
         [(arch, name) for arch in ARCHS for name in ("lengths", "causal_128", "float32")],
-        usually=[("gfx1201", "lengths")],
+        usually=[("gfx1100", "causal_128")],
     ),
 )
 def test_every_tile_agrees(machine, arch, name):
@@ -85,7 +85,7 @@ def random_case_agrees(_, seed):
     check_case(case, case.graph.compile("amd"), OnGpu())
 
 
-@pytest.mark.parametrize("seed", sample(range(len(ARCHS) * SEEDS_EACH), usually=range(2)))
+@pytest.mark.parametrize("seed", sample(range(len(ARCHS) * SEEDS_EACH), usually=[5]))
 def test_random_attention_agrees(machine, seed):
     machine(ARCHS[seed % len(ARCHS)]).run(random_case_agrees, seed)
 
@@ -94,11 +94,12 @@ def default_kernel(_, head_size):
     plan, runtime = long_causal(head_size).compile("amd"), load_backend("amd").runtime
     (kernel,) = plan.kernels
     assert plan.workspace_size == 0
-    return usage(runtime.compiler().compile(kernel.source, runtime.gpu(None).target)), kernel.geometry.shared_memory
+    (binary,) = compile_all(runtime.compiler(), runtime.gpu(None).target, [kernel.source])
+    return usage(binary), kernel.geometry.shared_memory
 
 
 @pytest.mark.parametrize("head_size", sample([64, 80, 128], usually=[128]))
-@pytest.mark.parametrize("arch", sample(ARCHS, usually=ARCHS[:2]))
+@pytest.mark.parametrize("arch", sample(ARCHS, usually=["gfx1100"]))
 def test_the_default_tile_fits_the_chip(machine, arch, head_size):
     used, lds_size = machine(arch).run(default_kernel, head_size)
     assert (used.spills, used.scratch_bytes) == (0, 0)
