@@ -9,9 +9,9 @@ from hipgraph_hip.cache import compile_all
 from hipgraph_hip.runtime.amd_code_object import usage
 from tests.amd.gpu_arrays import OnGpu
 from tests.amd.matmuls import plan_for_each_tile
-from tests.amd.tools import sample
 from tests.attentions import ATTENTIONS, disagreements, long_causal, with_ragged_results
 from tests.random_graphs import check_case, random_case
+from tests.tools import sample
 
 ARCHS = ("gfx942", "gfx1100", "gfx1201")
 SEEDS_EACH = 30

@@ -18,7 +18,8 @@ from hipgraph_hip.runtime.interface import Geometry
 from tests.amd.gpu_arrays import OnGpu
 from tests.amd.matmuls import INSTRUCTIONS
 from tests.amd.small_kernels import RUNTIME
-from tests.amd.tools import CLANG, TESTS_ALL, sample
+from tests.amd.tools import CLANG
+from tests.tools import TESTS_ALL, sample
 
 FORMATS = {"int": "i", "u32": "I", "i64": "q", "float": "f", "double": "d"}
 

@@ -11,9 +11,9 @@ from tests.amd import disassembly
 from tests.amd.gpu_arrays import OnGpu
 from tests.amd.matmuls import INSTRUCTIONS, disagreements, plan_for_each_tile
 from tests.amd.test_matmul_tiles import places
-from tests.amd.tools import TESTS_ALL, sample
 from tests.convolutions import CONVOLUTIONS, LAYOUTS, POOLINGS, WIDE, check_pooling, convolution
 from tests.random_graphs import check_case, random_case
+from tests.tools import TESTS_ALL, sample
 
 ARCHS = ("gfx942", "gfx1100", "gfx1201")
 SEEDS_EACH = 100
@@ -89,7 +89,7 @@ def test_each_tile_is_right_and_loads_16_bytes_without_spilling(machine, arch, d
 
 def packs(_):
     graph = convolution([2, 16, 6, 8], [16, 16, 3, 3], order="channels_first", padding=1)
-    with mock.patch("hipgraph_hip.schedule.convolution._LEAST_MULTIPLIES_WORTH_PACKING", 0):
+    with mock.patch("hipgraph_hip.schedule.convolution.family._LEAST_MULTIPLIES_WORTH_PACKING", 0):
         plan = graph.compile("amd")
     assert plan.explain().count("aligned copy") == 2
     assert "element by element" not in plan.explain().partition("portable convolution loop")[2]

@@ -13,7 +13,7 @@ from hipgraph_hip.runtime.amd_code_object import usage
 from tests.amd import disassembly
 from tests.amd.banks import worst_conflicts
 from tests.amd.matmuls import INSTRUCTIONS, LAYOUTS, Matmul, disagreements, plan_for_each_tile
-from tests.amd.tools import TESTS_ALL, sample
+from tests.tools import TESTS_ALL, sample
 
 # These share their source with a target that gets every layout.
 ALIKE = ("gfx1151", "gfx908", "gfx1010")

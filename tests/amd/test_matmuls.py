@@ -12,7 +12,7 @@ from hipgraph_hip.runtime import amd_compilers
 from hipgraph_hip.runtime.amd_code_object import usage
 from tests.amd import disassembly
 from tests.amd.matmuls import INSTRUCTIONS, Matmul, disagreements, plan_for_each_tile
-from tests.amd.tools import sample
+from tests.tools import sample
 
 HALF_ON_CDNA = Matmul("gfx942", "float16", "nn")
 

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.amd.gpu_arrays import OnGpu
-from tests.amd.tools import sample
 from tests.random_graphs import check_case, random_case
+from tests.tools import sample
 
 ARCHS = ("gfx942", "gfx1100", "gfx1201")
 SEEDS_EACH = 40

@@ -1,6 +1,5 @@
 """Where the tools that stand in for an AMD GPU are. `.ci/install-tools` installs them."""
 
-import os
 import shutil
 import subprocess
 
@@ -12,15 +11,8 @@ CLANG = "clang++-22"
 OBJDUMP = "llvm-objdump-22"
 ADDR2LINE = "llvm-addr2line-22"
 
-# Every target, type, layout and tile takes some minutes, so the usual run takes a sample.
-TESTS_ALL = os.environ.get("HIPGRAPH_TEST_ALL") == "1"
-
 # The folder of each older hip-python. The newest is the one in the virtual environment.
 HIP_PYTHONS = {"6.3": CHECKOUT / ".tools/hip-python-6.3", "7.2": CHECKOUT / ".tools/hip-python-7.2", "newest": None}
-
-
-def sample(cases, *, usually):
-    return list(cases if TESTS_ALL else usually)
 
 
 def require_tools(hip_python="newest"):

@@ -7,8 +7,8 @@ from hipgraph_hip.policy import Policy
 from hipgraph_hip.runtime.nvidia_compiler import Nvrtc
 from hipgraph_hip.schedule.scheduler import Scheduler
 from hipgraph_hip.target import Target
-from tests.amd.tools import sample
 from tests.attentions import ATTENTIONS, long_causal
+from tests.tools import sample
 
 
 def kernels(graph, arch, matmul="auto", length=None):

@@ -52,7 +52,9 @@ struct Total {
   DEVICE void complete() {
     combine_in_wave();
     if constexpr (TEAM_WAVES > 1) {
-      auto slot = [](int wave, int i) { return reinterpret_cast<T*>(shared_memory) + (i * TEAM_WAVES + wave) * TEAMS + team_index(); };
+      auto slot = [](int wave, int i) {
+        return reinterpret_cast<T*>(shared_memory) + (i * TEAM_WAVES + wave) * TEAMS + team_index();
+      };
       const int wave = u32(member_index()) / WAVE_MEMBERS, place = u32(member_index()) % WAVE_MEMBERS;
       UNROLL for (int i = 0; i < TOTALS_PER_RUN; ++i) {
         if (place == 0) *slot(wave, i) = values[i];

@@ -11,12 +11,13 @@ from hipgraph_hip.lowering.attention_shape import MOST_HEAD_SIZE, SplitSdpa, fol
 from hipgraph_hip.lowering.expansion import Expansion
 from hipgraph_hip.lowering.primitives import Combine, Put
 from hipgraph_hip.memory import ceil_div
+from hipgraph_hip.target import Target
 
 # Keys are split when the rows are too few to fill the GPU, and a share of the keys is still worth a block.
 _ROWS_PER_BLOCK = 64
 _LEAST_KEYS_PER_PART = 256
 _DECODING_BLOCKS_PER_PROCESSOR = 3
-"""Decoding waits for memory, so it takes several blocks at once to keep a processor's loads going."""
+"""Decoding waits for memory. Without a copy engine, it takes several blocks to keep a processor's loads going."""
 
 
 def attention(g: Expansion, node: Node) -> dict[str, Tensor] | None:
@@ -26,7 +27,7 @@ def attention(g: Expansion, node: Node) -> dict[str, Tensor] | None:
     if obstacle := _why_not_flash(node, node.op):
         g.note = f"attention keeps all its scores in memory, because the flash loop {obstacle}"
         return attention_primitives.attention(g, node, node.op)
-    parts = _parts(node, node.op, g.target.processors)
+    parts = _parts(node, node.op, g.target)
     return _split(g, node, node.op, parts) if parts > 1 else None
 
 
@@ -41,7 +42,7 @@ def _why_not_flash(node: Node, op: Sdpa) -> str | None:
     return None
 
 
-def _parts(node: Node, op: Sdpa, processors: int) -> int:
+def _parts(node: Node, op: Sdpa, target: Target) -> int:
     sizes, band = op.sizes(node), op.band
     fold, keys = folded_heads(sizes), sizes.keys
     row_blocks = ceil_div(sizes.queries * fold, _ROWS_PER_BLOCK)
@@ -49,7 +50,9 @@ def _parts(node: Node, op: Sdpa, processors: int) -> int:
         keys = min(keys, sizes.queries + band.right)
     if band.left is not None and (band.right is not None or band.is_bottom_right):
         keys = min(keys, band.left + sizes.queries + (band.right or 0))
-    room = processors * (_DECODING_BLOCKS_PER_PROCESSOR if row_blocks == 1 else 1)
+    is_16_bit_array = node.inputs["k"].data_type.size == 2 and not node.inputs.keys() & {"page_table_k", "k_offsets"}
+    has_copy_engine = target.arch == "sm_90a" and is_16_bit_array
+    room = target.processors * (_DECODING_BLOCKS_PER_PROCESSOR if row_blocks == 1 and not has_copy_engine else 1)
     return min(room // (sizes.batch * sizes.query_heads // fold * row_blocks), keys // _LEAST_KEYS_PER_PART)
 
 

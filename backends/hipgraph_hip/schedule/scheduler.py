@@ -11,8 +11,10 @@ from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.lowering.attention_shape import SplitSdpa
 from hipgraph_hip.memory import Array
 from hipgraph_hip.policy import Policy
-from hipgraph_hip.schedule import attention, convolution, matmul
+from hipgraph_hip.schedule.attention import family as attention
+from hipgraph_hip.schedule.convolution import family as convolution
 from hipgraph_hip.schedule.map import map_candidates
+from hipgraph_hip.schedule.matmul import family as matmul
 from hipgraph_hip.schedule.reduce import reduce_candidates
 
 

@@ -37,7 +37,9 @@ template <int PANELS, int PANEL_SIZE, class Ring>
 DEVICE void fetch_tile(Ring& ring, const TensorMap& map, int row, int plane) {
   ring.empty().wait(ring.parity ^ 1);
   ring.full().arrive_expecting(PANELS * PANEL_SIZE);
-  UNROLL for (int i = 0; i < PANELS; ++i) tma::load(ring.stage() + i * PANEL_SIZE, map, i * PANEL, row, plane, ring.full());
+  UNROLL for (int i = 0; i < PANELS; ++i) {
+    tma::load(ring.stage() + i * PANEL_SIZE, map, i * PANEL, row, plane, ring.full());
+  }
   ring.advance();
 }
 
@@ -47,7 +49,8 @@ DEVICE void produce(const Arguments& args, QueryRing queries, KeyRing ring) {
     const Keys tiles = key_tiles_of(args, work);
     if (tiles.first == tiles.end) continue;
     auto plane = [&](const Index* steps, Index head) { return int(work.batch * steps[0] + head * steps[1]); };
-    const int k_plane = plane(args.k_planes, work.key_head(args)), v_plane = plane(args.v_planes, work.value_head(args));
+    const int k_plane = plane(args.k_planes, work.key_head(args));
+    const int v_plane = plane(args.v_planes, work.value_head(args));
     fetch_tile<HEAD_PANELS, QUERY_PANEL_BYTES>(queries, args.q, work.first_row, plane(args.q_planes, work.first_head));
     _Pragma("unroll 1") for (int key = tiles.first; key <= tiles.end; key += TILE_KEYS) {
       if (key < tiles.end) fetch_tile<HEAD_PANELS, KEY_PANEL_BYTES>(ring, args.k, key, k_plane);

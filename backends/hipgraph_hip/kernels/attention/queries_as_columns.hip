@@ -39,7 +39,7 @@ struct Step {
   template <class Fragment = Mma::Fragment>
   static DEVICE Fragment weights(const Chunk* own, int step, int lane) {
     if constexpr (sizeof(Fragment) > sizeof(Chunk)) {
-      static_assert(PEERS == 2 && Mma::CHUNKS == 2);
+      static_assert(sizeof(Fragment) == PEERS * sizeof(Chunk) && PEERS == 2);
       Fragment both;
       UNROLL for (int i = 0; i < Chunk::WORDS; ++i) {
         const u32 mine = own[step].words[i], other = shuffle_xor(mine, NEAREST_PEER);

@@ -89,7 +89,8 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
   float sums[SLABS][TILE_N / 2];
 
   ring.skip(turn * schedule.k_stages);
-  for (u32 position = schedule.first + turn * schedule.stride; position < args.tiles; position += TURNS * schedule.stride) {
+  const u32 first = schedule.first + turn * schedule.stride;
+  for (u32 position = first; position < args.tiles; position += TURNS * schedule.stride) {
     const TileIndex tile = schedule.tile(position);
     const Index row = tile.row * TILE_M + first_slab * PANEL + warp % warpgroup::WARPS * PATCH_ROWS;
     epilogue.begin(batch_point(args, tile.batch), row, tile.column * TILE_N);

@@ -18,6 +18,7 @@ struct Epilogue {
   Point batch;
   Index first_row, first_column;
 
+  DEVICE u32 buffer(int array) const { return buffers + array * PATCH_BYTES; }
   DEVICE Index patch_row(int patch) const { return first_row + patch / PATCHES_ACROSS * PANEL; }
   DEVICE Index patch_column(int patch) const { return first_column + patch % PATCHES_ACROSS * PATCH_COLUMNS; }
   DEVICE int plane(int array) const { return batch_offset(args.staged_batch_strides + array * BATCH_RANK, batch); }
@@ -30,7 +31,7 @@ struct Epilogue {
   DEVICE void request_inputs(int patch) const {
     inputs_ready.arrive_expecting(STAGED_INPUTS * PATCH_BYTES);
     UNROLL for (int i = 0; i < STAGED_INPUTS; ++i) {
-      tma::load(buffers + i * PATCH_BYTES, args.staged[i], patch_column(patch), patch_row(patch), plane(i), inputs_ready);
+      tma::load(buffer(i), args.staged[i], patch_column(patch), patch_row(patch), plane(i), inputs_ready);
     }
   }
 
@@ -80,7 +81,7 @@ struct Epilogue {
   DEVICE void read_inputs(int patch, u32 (*pairs)[PATCH_PAIRS]) const {
     inputs_ready.wait(patches_done % 2);
     UNROLL for (int i = 0; i < STAGED_INPUTS; ++i) {
-      UNROLL for (int group = 0; group < 4; ++group) load_blocks(pairs[i] + 4 * group, buffers + i * PATCH_BYTES + block_row(group));
+      UNROLL for (int group = 0; group < 4; ++group) load_blocks(pairs[i] + 4 * group, buffer(i) + block_row(group));
     }
     tma::fence();
     __syncwarp();
@@ -91,13 +92,13 @@ struct Epilogue {
     if (lane == 0) tma::wait_for_stores();
     __syncwarp();
     UNROLL for (int i = STAGED_INPUTS; i < STAGED; ++i) {
-      UNROLL for (int group = 0; group < 4; ++group) store_blocks(pairs[i] + 4 * group, buffers + i * PATCH_BYTES + block_row(group));
+      UNROLL for (int group = 0; group < 4; ++group) store_blocks(pairs[i] + 4 * group, buffer(i) + block_row(group));
     }
     tma::fence();
     __syncwarp();
     if (lane != 0) return;
     UNROLL for (int i = STAGED_INPUTS; i < STAGED; ++i) {
-      tma::store(buffers + i * PATCH_BYTES, args.staged[i], patch_column(patch), patch_row(patch), plane(i));
+      tma::store(buffer(i), args.staged[i], patch_column(patch), patch_row(patch), plane(i));
     }
     tma::commit_stores();
   }

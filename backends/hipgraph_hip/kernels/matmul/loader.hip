@@ -22,7 +22,9 @@ struct Pieces {
     return i * THREADS + thread_index() - (FROM_LAST_THREAD && PIECES < THREADS ? THREADS - PIECES : 0);
   }
   static DEVICE bool is_idle() { return PIECES < THREADS && u32(piece(0)) >= PIECES; }
-  static DEVICE int row_of(int i) { return (K_MAJOR ? u32(piece(i)) / ROW_CHUNKS : u32(piece(i)) % PIECES_DOWN) * PIECE_ROWS; }
+  static DEVICE int row_of(int i) {
+    return (K_MAJOR ? u32(piece(i)) / ROW_CHUNKS : u32(piece(i)) % PIECES_DOWN) * PIECE_ROWS;
+  }
   static DEVICE int chunk_of(int i) { return K_MAJOR ? u32(piece(i)) % ROW_CHUNKS : u32(piece(i)) / PIECES_DOWN; }
 
   DEVICE void commit(u8* tile) const {

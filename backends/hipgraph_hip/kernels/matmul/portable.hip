@@ -74,7 +74,8 @@ DEVICE void finish_strip(const Arguments& args, const Point& batch, Index first_
         sums.load(strip_address(strip_row(i), strip_column(i) + read));
         UNROLL for (int j = 0; j < SUMS_PER_READ; ++j) product[read + j] = sums[j];
       }
-      if (is_inside(args, row(i), column(i))) work[i].finish(args, product_point(args, batch, row(i), column(i)), product);
+      const Point at = product_point(args, batch, row(i), column(i));
+      if (is_inside(args, row(i), column(i))) work[i].finish(args, at, product);
     }
   }
 }

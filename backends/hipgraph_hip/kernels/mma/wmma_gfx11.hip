@@ -22,7 +22,8 @@ struct Mma {
 
   template <class Sum, class F>
   static DEVICE void multiply(Sum& sums, const F& a, const F& b) {
-    using Operand = Choose<is_same<Element, i8>, Vector<int, 4>, Vector<Choose<is_same<Element, f16>, _Float16, short>, 16>>;
+    using Halves = Vector<Choose<is_same<Element, f16>, _Float16, short>, 16>;
+    using Operand = Choose<is_same<Element, i8>, Vector<int, 4>, Halves>;
     const auto x = __builtin_bit_cast(Operand, a), y = __builtin_bit_cast(Operand, b);
     if constexpr (is_same<Element, f16>) sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(x, y, sums);
     else if constexpr (is_same<Element, bf16>) sums = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(x, y, sums);

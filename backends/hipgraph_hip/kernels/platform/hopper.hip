@@ -12,14 +12,19 @@ DEVICE u32 rank_in_cluster() {
   return rank;
 }
 
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
+DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
 
 // A barrier that completes a phase when its arrivals, and the bytes that they announced, are all in.
 struct Barrier {
   static constexpr int BYTES = 8;
   u32 address;
 
-  DEVICE void init(int arrivals) const { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals)); }
+  DEVICE void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+  }
+
   static DEVICE void publish_inits() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory"); }
 
@@ -29,7 +34,8 @@ struct Barrier {
 
   // Arrives at this barrier's twin in another block of the cluster.
   DEVICE void arrive_in(u32 rank) const {
-    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
+    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
+                 " mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
                  ::"r"(address), "r"(rank) : "memory");
   }
 
@@ -47,7 +53,8 @@ namespace tma {
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 DEVICE void load(u32 to, const TensorMap& map, int x, int y, int z, Barrier done) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4}], [%5];"
                ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(done.address) : "memory");
 }
 
@@ -88,8 +95,11 @@ namespace warpgroup {
 
 constexpr int THREADS = 128, WARPS = 4;
 
-template <int REGISTERS> DEVICE void shrink_to() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
-template <int REGISTERS> DEVICE void grow_to() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+template <int REGISTERS>
+DEVICE void shrink_to() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+
+template <int REGISTERS>
+DEVICE void grow_to() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
 
 // A hand-over from one warpgroup to another, through one of the block's numbered barriers.
 DEVICE void signal(int barrier) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * THREADS) : "memory"); }

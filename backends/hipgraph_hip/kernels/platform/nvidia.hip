@@ -1,7 +1,8 @@
 // What the kernels need from an NVIDIA GPU. amd.hip provides the same names.
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads, blocks_per_processor) extern "C" __global__ void __launch_bounds__(threads, blocks_per_processor)
+#define KERNEL(threads, blocks_per_processor) \
+  extern "C" __global__ void __launch_bounds__(threads, blocks_per_processor)
 #define KERNEL_ARGUMENT const __grid_constant__
 
 using u8 = unsigned char;

@@ -9,7 +9,7 @@ from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.runtime.interface import Geometry
 from hipgraph_hip.schedule.copy_engine import BARRIER_BYTES, PANEL, WARPGROUP_THREADS, Mapped, Staging, mapped
-from hipgraph_hip.schedule.gemm import Gemm, Matrix, MatrixGemm, Operands
+from hipgraph_hip.schedule.matmul.gemm import Gemm, Matrix, MatrixGemm, Operands
 from hipgraph_hip.target import Target
 
 _CONSUMERS = 2

@@ -7,10 +7,10 @@ from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
-from hipgraph_hip.schedule.attention_hopper import hopper_candidates, why_not_hopper
-from hipgraph_hip.schedule.attention_portable import portable_candidates
-from hipgraph_hip.schedule.flash import Flash
-from hipgraph_hip.schedule.portable_tiles import FMA, matrix_instruction
+from hipgraph_hip.schedule.attention.flash import Flash
+from hipgraph_hip.schedule.attention.hopper import hopper_candidates, why_not_hopper
+from hipgraph_hip.schedule.attention.portable import portable_candidates
+from hipgraph_hip.schedule.matmul.portable_tiles import FMA, matrix_instruction
 from hipgraph_hip.schedule.space import is_aligned
 
 # Each tile of queries reads the keys and values again. Below this, a copy costs more than unaligned loads do.

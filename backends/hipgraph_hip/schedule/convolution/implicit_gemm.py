@@ -10,7 +10,7 @@ from hipgraph.ops import Convolution
 from hipgraph_hip.fusion.axes import flatten, leaves
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.memory import Array
-from hipgraph_hip.schedule.gemm import Gemm, Operands, is_stored_by_columns
+from hipgraph_hip.schedule.matmul.gemm import Gemm, Operands, is_stored_by_columns
 from hipgraph_hip.schedule.space import Space, coalesce, index_type, radix_fields
 
 

@@ -8,8 +8,8 @@ from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.runtime.interface import Geometry
-from hipgraph_hip.schedule.gemm import FieldSpec, Gemm, Matrix, MatrixGemm, Operands
-from hipgraph_hip.schedule.portable_tiles import FMA, Instruction, Tile, matrix_instruction, tiles_for
+from hipgraph_hip.schedule.matmul.gemm import FieldSpec, Gemm, Matrix, MatrixGemm, Operands
+from hipgraph_hip.schedule.matmul.portable_tiles import FMA, Instruction, Tile, matrix_instruction, tiles_for
 from hipgraph_hip.schedule.space import is_aligned, longest_run
 from hipgraph_hip.target import Target
 

@@ -8,6 +8,7 @@ from hipgraph_hip.expression import write_staged_expression
 from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import ceil_div, round_up
 from hipgraph_hip.runtime.interface import Geometry
+from hipgraph_hip.schedule.attention.flash import SHARED_FILES, Flash, Settings
 from hipgraph_hip.schedule.copy_engine import (
     BARRIER_BYTES,
     LINE_BYTES,
@@ -18,7 +19,6 @@ from hipgraph_hip.schedule.copy_engine import (
     Staging,
     mapped,
 )
-from hipgraph_hip.schedule.flash import SHARED_FILES, Flash, Settings
 from hipgraph_hip.target import Target
 
 _MOST_STAGES = 8

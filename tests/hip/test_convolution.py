@@ -10,9 +10,8 @@ from hipgraph_hip.policy import Policy
 from hipgraph_hip.runtime.nvidia_compiler import Nvrtc
 from hipgraph_hip.schedule.scheduler import Scheduler
 from hipgraph_hip.target import Target
-from tests.amd.tools import sample
 from tests.convolutions import AWKWARD, LAYOUTS, WIDE, images
-from tests.tools import require
+from tests.tools import require, sample
 
 HOPPER = Target.named("sm_90a")
 

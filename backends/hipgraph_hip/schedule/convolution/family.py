@@ -9,10 +9,11 @@ from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
-from hipgraph_hip.schedule import copy_engine, im2col
-from hipgraph_hip.schedule.gemm import FieldSpec, Operands, element_type
-from hipgraph_hip.schedule.implicit_gemm import ImplicitGemm
-from hipgraph_hip.schedule.portable import portable_candidates
+from hipgraph_hip.schedule import copy_engine
+from hipgraph_hip.schedule.convolution import im2col
+from hipgraph_hip.schedule.convolution.implicit_gemm import ImplicitGemm
+from hipgraph_hip.schedule.matmul.gemm import FieldSpec, Operands, element_type
+from hipgraph_hip.schedule.matmul.portable import portable_candidates
 from hipgraph_hip.schedule.space import is_aligned
 
 # Below this, a packing kernel's launch costs more than narrow loads do. So does its traffic when a convolution

@@ -8,9 +8,9 @@ from hipgraph.ops import Convolution, Node
 from hipgraph_hip.arguments import Im2col, TensorMap
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.memory import VECTOR_BYTES, Array, round_up
+from hipgraph_hip.schedule.convolution.implicit_gemm import ImplicitGemm
 from hipgraph_hip.schedule.copy_engine import MOST_BYTE_STRIDE, MOST_COORDINATE, PANEL
-from hipgraph_hip.schedule.hopper import hopper_candidates
-from hipgraph_hip.schedule.implicit_gemm import ImplicitGemm
+from hipgraph_hip.schedule.matmul.hopper import hopper_candidates
 from hipgraph_hip.target import Target
 
 _LEAST_CHANNELS = 16

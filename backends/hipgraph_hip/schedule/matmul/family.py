@@ -8,9 +8,10 @@ from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
-from hipgraph_hip.schedule import copy_engine, hopper
-from hipgraph_hip.schedule.gemm import MatrixGemm
-from hipgraph_hip.schedule.portable import matrix_loaders, portable_candidates
+from hipgraph_hip.schedule import copy_engine
+from hipgraph_hip.schedule.matmul import hopper
+from hipgraph_hip.schedule.matmul.gemm import MatrixGemm
+from hipgraph_hip.schedule.matmul.portable import matrix_loaders, portable_candidates
 
 # Below this, a packing kernel's launch costs more than unaligned loads do. So does its traffic when a matmul
 # uses each element of the operand only a few times.

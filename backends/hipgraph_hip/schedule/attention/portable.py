@@ -9,8 +9,8 @@ from hipgraph_hip.expression import C_TYPES, write_expression
 from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
 from hipgraph_hip.runtime.interface import Geometry
-from hipgraph_hip.schedule.flash import SHARED_FILES, Flash, Settings
-from hipgraph_hip.schedule.portable_tiles import FMA, MFMA, MMA_SYNC, ROW_BYTES, WMMA_GFX11, Instruction
+from hipgraph_hip.schedule.attention.flash import SHARED_FILES, Flash, Settings
+from hipgraph_hip.schedule.matmul.portable_tiles import FMA, MFMA, MMA_SYNC, ROW_BYTES, WMMA_GFX11, Instruction
 from hipgraph_hip.schedule.space import is_aligned, longest_run
 from hipgraph_hip.target import Target
 

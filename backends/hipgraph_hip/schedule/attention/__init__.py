@@ -1,0 +1,1 @@
+"""Scheduling attention. `family` chooses among its loops."""

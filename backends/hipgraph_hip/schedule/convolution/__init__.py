@@ -1,0 +1,1 @@
+"""Scheduling a convolution. `family` chooses among its loops."""

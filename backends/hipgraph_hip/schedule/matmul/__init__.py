@@ -1,0 +1,1 @@
+"""Scheduling a matmul. `family` chooses among its loops."""
