@@ -16,10 +16,10 @@ from hipgraph_numpy.matmul import matmul
 _MOST_PATCH_ELEMENTS = 1 << 20
 
 
-def convolve(node: Node, x: Array, w: Array, arithmetic: DataType) -> Array:
+def convolve(node: Node, x: Array, w: Array, arithmetic: DataType, out: Array | None = None) -> Array:
     geometry = Geometry(node)
     windows, filters = geometry.windows(convert(x, arithmetic)), geometry.filters(convert(w, arithmetic))
-    y = np.empty(node.result.dims, arithmetic.numpy)
+    y = np.empty(node.result.dims, arithmetic.numpy) if out is None else out
     for piece in geometry.pieces():
         y[piece] = matmul(filters, geometry.patches(windows, piece), arithmetic).reshape(y[piece].shape)
     return y

@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from hipgraph.backend import Backend, Options
-from hipgraph.ops import Elementwise, Node
+from hipgraph.ops import Elementwise, Node, Norm, Reduction
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.fused import FusedStep
 from hipgraph_numpy.steps import Step, StepExecutable, WholeArrayStep
+
+Readers: TypeAlias = Mapping[Tensor, list[list[Node]]]
+"""The groups of nodes that read each tensor, in running order."""
 
 
 class CpuBackend(Backend):
@@ -25,23 +29,49 @@ class CpuBackend(Backend):
                 readers[tensor].append(group)
         steps = [_step(group, readers) for group in groups]
         fusion = "pointwise nodes of equal dims are fused" if options.fuse else "fusion is off"
-        return StepExecutable(f"cpu: {self.describe()}; matmuls run in BLAS; {fusion}", program, steps)
+        summary = f"cpu: {self.describe()}; matmuls run in BLAS; {fusion}"
+        return StepExecutable(summary, program, steps, _borrowed_arrays(groups, readers))
 
 
-def _step(group: list[Node], readers: Mapping[Tensor, list[list[Node]]]) -> Step:
+def _step(group: list[Node], readers: Readers) -> Step:
     if _is_fusable(group[0]):
         results = (node.result for node in group)
         return FusedStep(group, [t for t in results if not t.is_virtual or readers[t][-1] is not group])
     (node,) = group
-    return WholeArrayStep(group, node.arithmetic_type, _epilogue_output(node.result, readers[node.result]))
+    return WholeArrayStep(group, node.arithmetic_type)
 
 
-def _epilogue_output(tensor: Tensor, readers: list[list[Node]]) -> Tensor | None:
-    """An output in whose array `tensor` can wait: each block of it is read before that block is overwritten."""
-    if not tensor.is_virtual or len(readers) != 1 or not _is_fusable(readers[0][0]):
-        return None
-    last = readers[0][-1].result
-    return last if not last.is_virtual and last.dims == tensor.dims else None
+def _borrowed_arrays(groups: Sequence[list[Node]], readers: Readers) -> dict[Tensor, Tensor]:
+    """The output in whose array an intermediate can wait, because the step that reads it last writes over it."""
+    borrowed: dict[Tensor, Tensor] = {}
+    for group in reversed(groups):
+        result = group[-1].result
+        candidates = [
+            tensor
+            for tensor in _overwritable_operands(group)
+            if tensor.is_virtual
+            and (tensor.dims, tensor.data_type) == (result.dims, result.data_type)
+            and readers[tensor][-1] is group
+            and all(_keeps_no_view(reader[0]) for reader in readers[tensor][:-1])
+        ]
+        if candidates and (result in borrowed or not result.is_virtual):
+            borrowed[candidates[0]] = borrowed.get(result, result)  # an array has room for only one
+    return borrowed
+
+
+def _overwritable_operands(group: list[Node]) -> list[Tensor]:
+    """Those of which the group reads each element before it writes that element of its last result."""
+    first, results = group[0], {node.result for node in group}
+    if _is_fusable(first):
+        return [tensor for node in group for tensor in node.operands if tensor not in results]
+    if isinstance(first.op, Norm) and first.operands.count(first.inputs["x"]) == 1:
+        return [first.inputs["x"]]
+    return []
+
+
+def _keeps_no_view(node: Node) -> bool:
+    """Whether its result is sure to lie in other memory than its operands."""
+    return _is_fusable(node) or (isinstance(node.op, Reduction) and bool(node.op.axes(node)))
 
 
 def _is_fusable(node: Node) -> bool:

@@ -54,7 +54,7 @@ def evaluate_all(
 
 
 def evaluate(node: Node, operands: Sequence[Array], arithmetic: DataType, out: Array | None = None) -> Array:
-    """The result of an op that has just one. It may be a view of an operand, or `out` if one is offered."""
+    """The result of an op that has just one. It may be a view of an operand, or `out`, an array of its type."""
     match node.op:
         case Reshape(dims=dims):
             return operands[0].reshape(dims)
@@ -75,10 +75,9 @@ def evaluate(node: Node, operands: Sequence[Array], arithmetic: DataType, out: A
         case Cumsum(axis=axis):
             result = cumsum(convert(operands[0], arithmetic), axis)
         case Convolution():
-            result = convolve(node, operands[0], operands[1], arithmetic)
+            result = convolve(node, operands[0], operands[1], arithmetic, _if_of_type(out, arithmetic))
         case Matmul():
-            is_final = node.result.data_type is arithmetic
-            result = matmul(operands[0], operands[1], arithmetic, out if is_final else None)
+            result = matmul(operands[0], operands[1], arithmetic, _if_of_type(out, arithmetic))
         case Pointwise(mode=PointwiseMode.GEN_INDEX):
             result = convert(indices(node), arithmetic)
         case Elementwise() as op:

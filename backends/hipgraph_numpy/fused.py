@@ -39,8 +39,8 @@ class FusedStep(Step):
     results: Sequence[Tensor]
     """The ones that are stored."""
 
-    def run(self, values: Mapping[Tensor, Array], outputs: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
-        results = {t: outputs[t] if t in outputs else _dense_array(t) for t in self.results}
+    def run(self, values: Mapping[Tensor, Array], offered: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+        results = {t: offered[t] if t in offered else _dense_array(t) for t in self.results}
         leader = results[self.results[0]]
         order = sorted(range(leader.ndim), key=lambda axis: -abs(leader.strides[axis]))
         sources = {t: np.broadcast_to(values[t], leader.shape).transpose(order) for t in self._sources}

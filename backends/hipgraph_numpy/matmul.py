@@ -10,7 +10,7 @@ def matmul(a: Array, b: Array, arithmetic: DataType, out: Array | None = None) -
     """`a @ b` in `arithmetic`. The result is written to `out` if that saves a copy, and returned either way."""
     if arithmetic.is_integer:
         return convert(_integer_product(a, b, bits=8 * arithmetic.size), arithmetic)
-    is_direct = out is not None and out.dtype == arithmetic.numpy and out.flags.c_contiguous
+    is_direct = out is not None and out.flags.c_contiguous
     return product(convert(a, arithmetic), convert(b, arithmetic), out if is_direct else None)
 
 

@@ -7,17 +7,16 @@ import numpy as np
 from hipgraph.data_types import DataType
 from hipgraph.ops import BatchnormInference, BatchnormInferenceVariance, Node, Norm, RMSNorm
 from hipgraph_numpy.conversion import Array, convert
-from hipgraph_numpy.reduction import Axes, mean, term_count
+from hipgraph_numpy.reduction import Axes, mean, mean_square, term_count
 
 
 def normalise(node: Node, operands: Sequence[Array], arithmetic: DataType, out: Array | None) -> dict[str, Array]:
     """Each of the node's outputs by port, in the type of the arithmetic. y goes into `out`, if there is one."""
     op = node.op
     assert isinstance(op, Norm)
-    ports = [port for port in op.input_ports if port in node.inputs]
     given = {
         port: convert(array, arithmetic).reshape(op.broadcast_dims(node, port))
-        for port, array in zip(ports, operands, strict=True)
+        for port, array in node.by_port(operands).items()
     }
     x, axes = given["x"], op.axes(node)
     match op:
@@ -27,7 +26,7 @@ def normalise(node: Node, operands: Sequence[Array], arithmetic: DataType, out: 
             deviation = np.sqrt(given["variance"] + given["epsilon"])
             results = {"y": np.divide(np.subtract(x, given["mean"], out=out), deviation, out=out)}
         case RMSNorm():
-            inv_rms = 1 / np.sqrt(mean(np.square(x), axes) + given["epsilon"])
+            inv_rms = 1 / np.sqrt(mean_square(x, axes) + given["epsilon"])
             results = {"y": np.multiply(x, inv_rms, out=out), "inv_rms": inv_rms}
         case _:
             results = _standardised(given, axes, out)
@@ -41,7 +40,7 @@ def _standardised(given: dict[str, Array], axes: Axes, out: Array | None) -> dic
     """Two passes, because the mean square minus the squared mean cancels when the mean is large."""
     centre = mean(given["x"], axes)
     y = np.subtract(given["x"], centre, out=out)
-    variance = mean(np.square(y), axes)
+    variance = mean_square(y, axes)
     inv_variance = 1 / np.sqrt(variance + given["epsilon"])
     y *= inv_variance
     results = {"y": y, "mean": centre, "inv_variance": inv_variance}

@@ -12,6 +12,7 @@ from hipgraph_numpy.conversion import Array
 Axes: TypeAlias = tuple[int, ...]
 
 _FAN_IN = 16
+_SLAB_BYTES = 512 << 10
 
 
 def reduce(mode: Mode, x: Array, axes: Axes) -> Array:
@@ -24,7 +25,7 @@ def reduce(mode: Mode, x: Array, axes: Axes) -> Array:
         case Mode.NORM1:
             return total(np.abs(x), axes)
         case Mode.NORM2:
-            return np.asarray(np.sqrt(total(np.square(x), axes)))
+            return np.asarray(np.sqrt(total_of_squares(x, axes)))
         case Mode.MAX_OP:
             return np.asarray(x.max(axes, keepdims=True))
         case Mode.MIN_OP:
@@ -49,6 +50,22 @@ def total(x: Array, axes: Axes) -> Array:
 
 def mean(x: Array, axes: Axes) -> Array:
     return total(x, axes) / term_count(x, axes)
+
+
+def mean_square(x: Array, axes: Axes) -> Array:
+    return total_of_squares(x, axes) / term_count(x, axes)
+
+
+def total_of_squares(x: Array, axes: Axes) -> Array:
+    """Where the axes allow it, a slab of rows at a time, so that the squares stay in cache."""
+    first = min(axes, default=0)
+    if first == 0 or not x.flags.c_contiguous:
+        return total(np.square(x), axes)
+    rows, row_axes = x.reshape(-1, *x.shape[first:]), tuple(axis - first + 1 for axis in axes)
+    height = max(1, _SLAB_BYTES // rows[0].nbytes)
+    slabs = (rows[start : start + height] for start in range(0, len(rows), height))
+    totals = np.concatenate([total(np.square(slab), row_axes) for slab in slabs])
+    return totals.reshape(*x.shape[:first], *totals.shape[1:])
 
 
 def cumsum(x: Array, axis: int) -> Array:

@@ -17,7 +17,7 @@ class ReferenceBackend(Oracle):
 
     def compile(self, program: Program, options: Options) -> StepExecutable:
         steps = [WholeArrayStep([node], reference_arithmetic(node)) for node in program.live_nodes]
-        return StepExecutable(f"reference: {self.describe()}; it never fuses", program, steps)
+        return StepExecutable(f"reference: {self.describe()}; it never fuses", program, steps, borrowed={})
 
     def bounds(self, program: Program, inputs: Sequence[Array], *, tf32: bool) -> list[Bounds]:
         return output_bounds(program, inputs, tf32=tf32)

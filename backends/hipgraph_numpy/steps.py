@@ -21,8 +21,8 @@ class Step(ABC):
     nodes: Sequence[Node]
 
     @abstractmethod
-    def run(self, values: Mapping[Tensor, Array], outputs: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
-        """The results that anything else needs. For one of the caller's `outputs`, it may fill and return that."""
+    def run(self, values: Mapping[Tensor, Array], offered: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+        """The results that anything else needs. Where an array is `offered` for one, it may fill and return that."""
 
     @property
     @abstractmethod
@@ -44,13 +44,11 @@ class WholeArrayStep(Step):
     """One node."""
 
     arithmetic: DataType
-    borrowed: Tensor | None = None
-    """An output whose array may hold the result until a later step overwrites it."""
 
-    def run(self, values: Mapping[Tensor, Array], outputs: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+    def run(self, values: Mapping[Tensor, Array], offered: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
         (node,) = self.nodes
         operands = [values[tensor] for tensor in node.operands]
-        return evaluate_all(node, operands, self.arithmetic, outputs.get(self.borrowed or node.result))
+        return evaluate_all(node, operands, self.arithmetic, offered.get(node.result))
 
     @property
     def method(self) -> str:
@@ -64,7 +62,11 @@ class WholeArrayStep(Step):
 class StepExecutable(HostExecutable):
     workspace_size = 0
 
-    def __init__(self, summary: str, program: Program, steps: Sequence[Step]) -> None:
+    def __init__(
+        self, summary: str, program: Program, steps: Sequence[Step], borrowed: Mapping[Tensor, Tensor]
+    ) -> None:
+        """`borrowed` gives some intermediates an output, in whose array they may wait."""
+        self._borrowed = borrowed
         self._summary = summary
         self._program = program
         self._steps = steps
@@ -75,9 +77,10 @@ class StepExecutable(HostExecutable):
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         values = self._constants | dict(zip(self._program.inputs, inputs, strict=True))
         destinations = dict(zip(self._program.outputs, outputs, strict=True))
+        offered = destinations | {tensor: destinations[output] for tensor, output in self._borrowed.items()}
         with np.errstate(all="ignore"):  # infinity, NaN and wrapping all have defined results
             for position, step in enumerate(self._steps):
-                values |= _delivered(step.run(values, destinations), destinations)
+                values |= _delivered(step.run(values, offered), destinations)
                 for tensor in self._dead_after[position]:
                     values.pop(tensor, None)  # what a step keeps to itself was never here
 

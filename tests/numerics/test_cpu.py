@@ -1,5 +1,6 @@
 """The `cpu` backend: random graphs, fusion and memory."""
 
+import random
 import tracemalloc
 from collections import Counter
 
@@ -11,6 +12,7 @@ from hipgraph import agreement
 from hipgraph.ops import Matmul, Pointwise
 from tests.numerics.running import assert_same, graph_of, normal
 from tests.random_graphs import GUARD_BYTES, Host, check_case, random_case
+from tests.tools import sample
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -25,7 +27,7 @@ def test_random_graphs_agree_fused_or_not(first):
         check_case(case, case.graph.compile("cpu", fuse=False) if seed % 2 else case.graph.compile("reference"))
 
 
-@pytest.mark.parametrize("seed", range(1000, 1012))
+@pytest.mark.parametrize("seed", sample(range(1000, 1012), usually=range(1000, 1006)))
 def test_random_graphs_of_many_blocks_agree(seed):
     case = random_case(seed, scale=8)
     check_case(case, case.graph.compile("cpu"))
@@ -109,8 +111,49 @@ def test_a_long_chain_holds_few_arrays_at_once(fuse, arrays_at_once):
 
     x = normal(1 << 20)
     plan = graph_of(chain, x).compile("cpu", fuse=fuse)
+    assert peak_bytes(plan, x) < (arrays_at_once + 0.5) * x.nbytes
+
+
+def test_two_matmuls_that_feed_one_epilogue_keep_their_own_values():
+    x, up, gate = (np.round(normal(*dims) * factor) for dims, factor in [((5, 8), 1), ((8, 6), 2), ((8, 6), 5)])
+    plan = graph_of(lambda g, x, up, gate: (x @ up) * g.relu(x @ gate), x, up, gate).compile("cpu")
+    assert_same(plan(x, up, gate) + 0, (x @ up) * np.maximum(x @ gate, 0) + 0)
+
+
+@pytest.mark.parametrize("first", [0, 100])
+def test_branches_of_equal_dims_agree_whichever_of_them_wait_in_an_output(first):
+    steps = [
+        lambda g, a, b: a @ b,
+        lambda g, a, b: a - b,
+        lambda g, a, b: g.tanh(a) * b,
+        lambda g, a, b: a.T,
+        lambda g, a, b: g.softmax(a),
+        lambda g, a, b: g.layernorm(a, b[0]),
+        lambda g, a, b: g.rmsnorm(a, b),
+        lambda g, a, b: g.concat([a[2:], b[:2]], axis=0),
+    ]
+    inputs = np.random.default_rng(0).standard_normal((2, 4, 4))
+    for seed in range(first, first + 100):
+        g, choose = hg.Graph(), random.Random(seed)
+        values = [g.tensor_like(x) for x in inputs]
+        for _ in range(6):
+            values.append(choose.choice(steps)(g, *choose.choices(values[-3:], k=2)))
+        g.output(values[-1])
+        g.output(-choose.choice(values))
+        expected = g.compile("reference")(*inputs)
+        for fuse in (True, False):
+            np.testing.assert_allclose(g.compile("cpu", fuse=fuse)(*inputs), expected, 1e-12, 1e-12, err_msg=str(seed))
+
+
+@pytest.mark.parametrize("build", [lambda g, x: g.softmax(x), lambda g, x: g.rmsnorm(x + 1, x[0])])
+def test_a_softmax_or_a_norm_needs_no_large_array_but_its_output(build):
+    x = normal(1024, 1024)
+    assert peak_bytes(graph_of(build, x).compile("cpu"), x) < 1.5 * x.nbytes
+
+
+def peak_bytes(plan, *inputs):
     tracemalloc.start()
-    plan(x)
+    plan(*inputs)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < (arrays_at_once + 0.5) * x.nbytes
+    return peak
