@@ -20,7 +20,7 @@ from hipgraph.data_types import Number
 from hipgraph.device import HOST
 from hipgraph.errors import BindingError
 from hipgraph.program import Program
-from hipgraph.running.checks import check_array, check_scalar
+from hipgraph.running.checks import check_array
 from hipgraph.running.runner import host_view
 from hipgraph.tensor import Tensor
 
@@ -81,6 +81,17 @@ class Mismatch:
     expected: Number
     low: Number
     high: Number
+
+    @classmethod
+    def of(
+        cls, tensor: Tensor, result: NDArray[Any], expected: NDArray[Any], bounds: Bounds, failed: NDArray[np.bool_]
+    ) -> Self:
+        with np.errstate(all="ignore"):
+            errors = np.abs(result[failed].astype(np.float64) - expected[failed].astype(np.float64))
+        worst = np.flatnonzero(failed)[np.argmax(errors)]  # NaN counts as the largest
+        index = tuple(map(int, np.unravel_index(worst, tensor.dims)))
+        values = (array.item(index) for array in (result, expected, bounds.low, bounds.high))
+        return cls(tensor, len(errors), index, *values)
 
     def __str__(self) -> str:
         allowed = f"{self.low} to {self.high}" if self.low < self.high else f"only {self.low}"
@@ -143,9 +154,8 @@ def _host_arrays(tensors: Sequence[Tensor], values: Sequence[Any], role: str) ->
 
 
 def _host_array(tensor: Tensor, value: Any) -> NDArray[Any]:
-    if tensor.is_runtime_scalar:
-        return np.full(tensor.dims, check_scalar(tensor, value), tensor.data_type.numpy)
-    check_array(tensor, value, HOST)
+    if not tensor.is_runtime_scalar:
+        check_array(tensor, value, HOST)
     return host_view(tensor, value)
 
 
@@ -172,15 +182,4 @@ def _mismatches(
     if not any(failed.any() for failed in failures):
         return []
     by_output = zip(graph.outputs, results, _expected(graph, inputs), bounds, failures, strict=True)
-    return [_mismatch(*output) for output in by_output if output[-1].any()]
-
-
-def _mismatch(
-    tensor: Tensor, result: NDArray[Any], expected: NDArray[Any], bounds: Bounds, failed: NDArray[np.bool_]
-) -> Mismatch:
-    with np.errstate(all="ignore"):
-        errors = np.abs(result[failed].astype(np.float64) - expected[failed].astype(np.float64))
-    worst = np.flatnonzero(failed)[np.argmax(errors)]  # NaN counts as the largest
-    index = tuple(map(int, np.unravel_index(worst, tensor.dims)))
-    values = (array.item(index) for array in (result, expected, bounds.low, bounds.high))
-    return Mismatch(tensor, len(errors), index, *values)
+    return [Mismatch.of(*output) for output in by_output if output[-1].any()]

@@ -114,7 +114,7 @@ def installed_backends() -> dict[str, metadata.EntryPoint]:
 
 def load_backend(name: str) -> Backend:
     installed = installed_backends()
-    if not isinstance(name, str) or name not in installed:
+    if name not in installed:
         known = ", ".join(sorted(installed)) or "none, so install hipgraph with pip"
         raise BackendError(f"there is no backend {name!r}; the installed ones are: {known}")
     backend: Backend = installed[name].load()
@@ -123,6 +123,8 @@ def load_backend(name: str) -> Backend:
 
 def resolve_backend(name: str) -> str:
     """The backend that `name` stands for. Only "auto" is ever a choice."""
+    if not isinstance(name, str):
+        raise BackendError(f"a backend is given by its name, such as 'cpu', got {name!r}")
     if name == "auto":
         name = os.environ.get("HIPGRAPH_BACKEND") or "auto"
     if name != "auto":

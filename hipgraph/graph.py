@@ -17,7 +17,7 @@ from hipgraph.building.movement import Movement
 from hipgraph.building.norms import Norms
 from hipgraph.building.reductions import Reductions
 from hipgraph.building.sliding import SlidingWindows
-from hipgraph.data_types import DataType, DataTypeLike, as_data_type
+from hipgraph.data_types import DataTypeLike, as_data_type
 from hipgraph.errors import BackendError, BindingError, GraphError
 from hipgraph.ops import Node
 from hipgraph.ops.node import node_label
@@ -60,7 +60,7 @@ class Graph(Functions, Movement, Norms, Reductions, Attention, SlidingWindows):
             steps = layout.row_major(shape) if strides is None else arguments.integers(strides, "strides")
             if not shape and not steps:
                 shape = steps = (1,)
-            declared = arguments.optional_type(data_type) or self._draft.header.io_data_type or DataType.FLOAT
+            declared = self._draft.types.input(arguments.optional_type(data_type))
             return self._draft.add_tensor(declared, shape, steps, name=name, uid=uid)
 
     def tensor_like(self, array: Any, *, name: str | None = None, uid: int | None = None) -> Tensor:
@@ -144,8 +144,13 @@ class Graph(Functions, Movement, Norms, Reductions, Attention, SlidingWindows):
         program = self._program
         if device is not None and (type(device) is not int or device < 0):
             raise BackendError(f"device must be the number of a GPU, such as 0, got {device!r}")
+        try:
+            flags = map(arguments.flag, (fuse, autotune, tf32), ("fuse", "autotune", "tf32"))
+            options = Options(device, *flags)
+        except GraphError as error:
+            raise BackendError(str(error)) from None
         name = resolve_backend(backend)
-        return Plan(name, program, load_backend(name).compile(program, Options(device, fuse, autotune, tf32)))
+        return Plan(name, program, load_backend(name).compile(program, options))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes hipDNN's JSON if the name ends in `.json`, else its FlatBuffers form. Saving is atomic."""

@@ -38,7 +38,16 @@ _ATTRIBUTES = {
         "set_compute_data_type": _TYPES,
     },
 }
-_KEYWORDS = {"dim": "dims", "shape": "dims", "stride": "strides", "dtype": "data_type"}
+_KEYWORDS = {
+    "dim": "dims",
+    "shape": "dims",
+    "stride": "strides",
+    "dtype": "data_type",
+    "eps": "epsilon",
+    "is_causal": "causal",
+    "attn_mask": "bias",
+    "attn_scale": "scale",
+}
 
 
 class _ForeignAttributeError(GraphError, AttributeError):

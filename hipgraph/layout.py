@@ -74,6 +74,10 @@ def with_rank(dims: Dims, rank: int) -> Dims:
     return (1,) * (rank - len(dims)) + dims
 
 
+def squeezed(dims: Dims) -> Dims:
+    return tuple(dim for dim in dims if dim > 1)
+
+
 def reshaped(dims: Dims, strides: Strides, new_dims: Dims) -> Strides | None:
     """The strides that view the same memory with `new_dims`, or None if that takes a copy."""
     runs: list[tuple[int, int]] = []  # (length, stride) of each evenly spaced run, outermost first

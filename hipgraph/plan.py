@@ -6,6 +6,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from hipgraph.arrays import kind_of
 from hipgraph.backend import DeviceExecutable, HostExecutable, Kernel
 from hipgraph.device import HOST
 from hipgraph.program import Program
@@ -44,7 +45,10 @@ class Plan:
         On a GPU, `stream` replaces the current one, and `workspace` is an array of at least
         `workspace_size` bytes to use in place of one from the arrays' allocator.
         """
-        self._runner.execute(*self._signature.of_execute(arrays), stream, workspace)
+        inputs, outputs = self._signature.of_execute(arrays)
+        self._runner.execute(inputs, outputs, stream, workspace)
+        for output in outputs:
+            kind_of(output).note_write(output)
 
     def bind(self, /, **arrays: Any) -> Plan:
         """A plan with these inputs fixed. A GPU array is used in place; a host array is copied, once."""

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hipgraph.graph import Graph
 
 _INT64_LIMIT = 1 << 63  # uids, dims and strides are int64 in a file
-_MOST_DIMS = 24  # kernels keep one bit for each axis in a word, with a few to spare
+MOST_DIMS = 24  # kernels keep one bit for each axis in a word, with a few to spare
 DEFAULT_ALIGNMENT = 16
 
 
@@ -72,8 +72,8 @@ class Tensor:
             return f"a uid must fit in 64 bits, got {self.uid}"
         if not dims or min(dims) < 1:
             return f"a tensor needs at least one dim and every dim must be positive, got {dims}"
-        if len(dims) > _MOST_DIMS:
-            return f"a tensor can have up to {_MOST_DIMS} dims, got {len(dims)}"
+        if len(dims) > MOST_DIMS:
+            return f"a tensor can have up to {MOST_DIMS} dims, got {len(dims)}"
         if len(strides) != len(dims):
             return f"dims {dims} need {len(dims)} strides, got {strides}"
         if min(strides) < 0:
@@ -141,6 +141,9 @@ class Tensor:
     def __matmul__(self, other: Tensor) -> Tensor:
         return self._graph.matmul(self, other)
 
+    def __rmatmul__(self, other: Tensor) -> Tensor:
+        return self._graph.matmul(other, self)
+
     def __neg__(self) -> Tensor:
         return self._graph.neg(self)
 
@@ -178,6 +181,11 @@ class Tensor:
 
         def __getattr__(self, name: str) -> NoReturn:
             habits.refuse_attribute("Tensor", name)
+
+        def __lt__(self, other: object) -> NoReturn:
+            raise GraphError(f"{self.label}: compare with g.cmp_lt, g.cmp_le, g.cmp_gt or g.cmp_ge")
+
+        __le__ = __gt__ = __ge__ = __lt__
 
 
 Operand: TypeAlias = Tensor | Number

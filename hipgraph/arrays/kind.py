@@ -56,6 +56,9 @@ class Kind(ABC):
         """What the caller gets for an array from `allocator`, once the work that fills it is queued."""
         return result
 
+    def note_write(self, array: Any) -> None:  # noqa: B027, because most libraries need not know
+        """Tells the array's library that a plan writes into it."""
+
     def as_numpy(self, array: Any) -> NDArray[Any]:
         """A view of a host array."""
         return self.describe(array).as_numpy(array)

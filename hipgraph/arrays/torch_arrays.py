@@ -47,6 +47,11 @@ class TorchKind(Kind):
 
         return allocate
 
+    def note_write(self, array: torch.Tensor) -> None:
+        # Autograd then refuses to use a value that it saved before, where it would give a wrong gradient.
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
+
     def current_stream(self, ordinal: int) -> int:
         # What Triton and Inductor call. The public function builds a Stream, which costs more than a launch.
         stream: int = torch._C._cuda_getCurrentRawStream(ordinal)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
+
 from hipgraph.data_types import DataType, DataTypeLike, as_data_type
 from hipgraph.errors import GraphError
 
@@ -21,6 +23,13 @@ def integers(values: Any, what: str) -> tuple[int, ...]:
         with suppress(TypeError):
             return tuple(integer(value, f"each of {what}") for value in values)
     raise GraphError(f"{what} must be a sequence of integers, got {values!r}")
+
+
+def flag(value: object, what: str) -> bool:
+    """Stricter than `bool`, to which "no" is true."""
+    if isinstance(value, bool | np.bool_) or (type(value) is int and value in (0, 1)):
+        return bool(value)
+    raise GraphError(f"{what} must be True or False, got {value!r}")
 
 
 def axis_of(value: Any, rank: int) -> int:

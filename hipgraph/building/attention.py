@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Unpack, overload
+from typing import Literal, Unpack, overload
 
 from hipgraph import layout
 from hipgraph.building import arguments
-from hipgraph.building.operations import NodeOptions, Operations
+from hipgraph.building.operations import NodeOptions, node_options
+from hipgraph.building.shorthands import Shorthands
 from hipgraph.data_types import DataType, DataTypeLike, as_number, round_number
 from hipgraph.errors import GraphError
 from hipgraph.ops import Node, PointwiseMode, Sdpa
@@ -16,6 +17,8 @@ from hipgraph.ops.node import node_label
 from hipgraph.tensor import Ragged, Tensor
 
 Alignment = Literal["top_left", "bottom_right"]
+
+_LARGEST_COUNT = (1 << 31) - 128  # the largest int32 that a float32 parameter holds
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Paging:
-    """Makes k, v or both a pool [pages, heads, page size, head size]. A table is int32 [B, pages of a sequence]."""
+    """Makes k, v or both a pool [pages, heads, page size, head size]. A table is [B, pages of a sequence]."""
 
     k_table: Tensor | None = None
     v_table: Tensor | None = None
@@ -51,7 +54,7 @@ class SdpaOptions(NodeOptions, total=False):
     block_mask: Tensor | None
 
 
-class Attention(Operations):
+class Attention(Shorthands):
     def ragged_tensor(
         self,
         dims: Sequence[int],
@@ -74,7 +77,7 @@ class Attention(Operations):
             check_offsets(draft.own(offsets), padded[0])
             strides = layout.dense(padded, (0, 2, 1, 3))
             ragged = Ragged(padded, strides, offsets.uid, multiplier=strides[2])
-            declared = arguments.optional_type(data_type) or draft.header.io_data_type or DataType.FLOAT
+            declared = draft.types.input(arguments.optional_type(data_type))
             return draft.add_tensor(declared, (ragged.capacity,), (1,), name=name, uid=uid, ragged=ragged)
 
     @overload
@@ -102,12 +105,12 @@ class Attention(Operations):
         - `causal` is "top_left", "bottom_right", or True when the lengths are equal.
         - `window` is a `Window`, or the number of keys that a query keeps up to and including its own.
         - `bias` is added to the scaled scores. A boolean one keeps where true.
-        - `seq_len_q` and `seq_len_kv` are int32 [B]. `sinks` is [Hq]: one more logit in each row.
+        - `seq_len_q` and `seq_len_kv` are integers, [B]. `sinks` is [Hq]: one more logit in each row.
         - `stats=True` gives (o, log-sum-exp), and "all" adds each row's maximum and sum of exponentials.
         """
         draft, types = self._draft, self._draft.types
         with draft.step(node_label("sdpa", options.get("name"))):
-            if stats not in (False, True, "all"):
+            if not isinstance(stats, int | str) or stats not in (False, True, "all"):
                 raise GraphError(f"stats must be False, True or 'all', got {stats!r}")
             for port, tensor in zip("qkv", (q, k, v), strict=True):
                 Sdpa.check_operand(port, draft.own(tensor))
@@ -116,9 +119,7 @@ class Attention(Operations):
                 port: self._matrix_operand(x, other, len(x.dims))
                 for port, x, other in (("q", q, k), ("k", k, q), ("v", v, q))
             }
-            compute = arguments.optional_type(options.get("compute_data_type")) or types.compute(
-                list(inputs.values()), has_integer_form=False
-            )
+            compute = self._compute(options, list(inputs.values()), has_integer_form=False)
             inputs |= self._optional_inputs(inputs, options)
             if compute is DataType.DOUBLE and "scale" not in inputs:  # the attribute holds only float32
                 inputs["scale"] = draft.add_tensor(compute, (1,), (1,), value=_scale(options, q, compute))
@@ -127,9 +128,7 @@ class Attention(Operations):
             batch, heads, queries, _ = q.padded_dims
             dims = (batch, heads, queries, v.padded_dims[3])
             strides = layout.dense_like(dims, q.ragged.strides if q.ragged else q.strides)
-            own = SdpaOptions.__annotations__.keys() - NodeOptions.__annotations__.keys()
-            shared: Any = {key: value for key, value in options.items() if key not in own}
-            outputs = {"o": self._result(dims, strides, compute, natural, shared)}
+            outputs = {"o": self._result(dims, strides, compute, natural, node_options(options, SdpaOptions))}
             exact = DataType.DOUBLE if compute is DataType.DOUBLE else DataType.FLOAT
             for port in STATISTICS[: {False: 0, True: 1, "all": 3}[stats]]:
                 row = (*dims[:3], 1)
@@ -145,15 +144,15 @@ class Attention(Operations):
         paging = _paging(options)
         inputs = {}
         shaped = {
-            "seq_len_q": (options.get("seq_len_q"), (batch, 1, 1, 1)),
-            "seq_len_kv": (options.get("seq_len_kv"), (batch, 1, 1, 1)),
+            "seq_len_q": (self._as_int32(options.get("seq_len_q")), (batch, 1, 1, 1)),
+            "seq_len_kv": (self._as_int32(options.get("seq_len_kv")), (batch, 1, 1, 1)),
             "sink_token": (options.get("sinks"), (1, heads, 1, 1)),
         }
         for port, (tensor, dims) in shaped.items():
             if tensor is not None:
                 inputs[port] = self.reshape(tensor, dims) if draft.own(tensor).dims == (math.prod(dims),) else tensor
-        for port, table in (("page_table_k", paging.k_table), ("page_table_v", paging.v_table)):
-            if table is not None:
+        for port, given in (("page_table_k", paging.k_table), ("page_table_v", paging.v_table)):
+            if (table := self._as_int32(given)) is not None:
                 is_plain = len(draft.own(table).dims) == 2
                 inputs[port] = self.reshape(table, (table.dims[0], 1, table.dims[1], 1)) if is_plain else table
         if (bias := options.get("bias")) is not None:
@@ -173,9 +172,15 @@ class Attention(Operations):
                 )
         return inputs
 
+    def _as_int32(self, counts: Tensor | None) -> Tensor | None:
+        """hipDNN's lengths and page numbers are int32. One that is out of range must stay so, and not wrap."""
+        if counts is None or self._draft.own(counts).data_type is DataType.INT32 or not counts.data_type.is_integer:
+            return counts
+        return self.clamp(counts, -1, _LARGEST_COUNT, data_type=DataType.INT32)
+
 
 def _sdpa_op(inputs: dict[str, Tensor], options: SdpaOptions, *, wants_stats: bool) -> Sdpa:
-    window, causal = _window(options), options.get("causal", False)
+    alignment, window, causal = _alignment(options), _window(options), options.get("causal", False)
     if causal and window.right:
         raise GraphError(f"causal attention keeps no key after the diagonal, but the window has right={window.right}")
     most_keys = _paging(options).max_seq_len_kv
@@ -183,8 +188,8 @@ def _sdpa_op(inputs: dict[str, Tensor], options: SdpaOptions, *, wants_stats: bo
         attn_scale_value=None if "scale" in inputs else _scale(options, inputs["q"], DataType.FLOAT),
         left_bound=_bound(window.left, "left", least=1),
         right_bound=0 if causal else _bound(window.right, "right", least=0),
-        diagonal_alignment=_alignment(options) or DiagonalAlignment.TOP_LEFT,
-        alibi_mask=bool(options.get("alibi")),
+        diagonal_alignment=alignment or DiagonalAlignment.TOP_LEFT,
+        alibi_mask=arguments.flag(options.get("alibi", False), "alibi"),
         max_seq_len_kv=None if most_keys is None else arguments.integer(most_keys, "max_seq_len_kv"),
         padding_mask="seq_len_q" in inputs or "seq_len_kv" in inputs,
         generate_stats=wants_stats or None,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hipgraph.data_types import DataType, Number, fits_integer, widest_floating
+from hipgraph.layout import Dims
 from hipgraph.program import Header
 from hipgraph.tensor import Tensor
 
@@ -13,9 +14,14 @@ class DefaultTypes:
     header: Header
     natural: dict[Tensor, DataType] = field(default_factory=dict)
     """The natural type of each defaulted intermediate. Any other tensor's is its own."""
+    repeating: set[Tensor] = field(default_factory=set)
+    """What only repeats a number or a smaller tensor, and so counts as a broadcast operand whatever its dims."""
 
     def natural_of(self, tensor: Tensor) -> DataType:
         return self.natural.get(tensor, tensor.data_type)
+
+    def input(self, declared: DataType | None) -> DataType:
+        return declared or self.header.io_data_type or DataType.FLOAT
 
     def compute(self, operands: Sequence[Tensor | Number], *, has_integer_form: bool) -> DataType:
         """A node's compute type. The graph's default applies only to its own kind of arithmetic."""
@@ -38,6 +44,12 @@ class DefaultTypes:
                 if floating:
                     return widest_floating(floating)
         return computed
+
+    def natural_elementwise(self, computed: DataType, operands: Sequence[Tensor], dims: Dims) -> DataType:
+        """Full-sized arrays decide; broadcast ones, then scalars, only if nothing else does."""
+        arrays = [operand for operand in operands if not operand.is_scalar]
+        full_sized = [array for array in arrays if array.dims == dims and array not in self.repeating]
+        return self.natural_result(computed, full_sized, arrays, operands)
 
     def output(self, tensor: Tensor) -> DataType:
         if tensor not in self.natural:

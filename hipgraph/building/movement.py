@@ -83,7 +83,9 @@ class Movement(Operations):
         if is_cast_after:
             return self.pointwise(result, mode="identity", **options)
         if declared is None and any(x in types.natural for x in leaders):
-            types.natural[result] = types.natural_result(moved, leaders)
+            types.natural[result] = types.natural_result(
+                moved, [x for x in leaders if x not in types.repeating], leaders
+            )
         return result
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack, overload
 
 from hipgraph import layout
+from hipgraph.building import arguments
 from hipgraph.building.operations import NodeOptions
 from hipgraph.building.sources import Sources
 from hipgraph.data_types import DataType, widest_floating
@@ -51,7 +52,7 @@ class Norms(Sources):
         """Normalises the last axes of `x`, as many as `scale` spans. `stats=True` gives (y, mean, inv_variance)."""
         draft = self._draft
         with draft.step(node_label("layernorm", options.get("name"))):
-            count = trailing_axis_count(draft.own(x), draft.own(scale))
+            count, stats = trailing_axis_count(draft.own(x), draft.own(scale)), arguments.flag(stats, "stats")
             # hipDNN wants a bias, and a scale with either the rank of x or only the normalised axes.
             spanned = x.dims[-count:]
             dims = scale.dims if len(scale.dims) == len(x.dims) else spanned
@@ -96,7 +97,7 @@ class Norms(Sources):
         """Divides by the root mean square of the last axes that `scale` spans. `stats=True` gives (y, inv_rms)."""
         draft = self._draft
         with draft.step(node_label("rmsnorm", options.get("name"))):
-            count = trailing_axis_count(draft.own(x), draft.own(scale))
+            count, stats = trailing_axis_count(draft.own(x), draft.own(scale)), arguments.flag(stats, "stats")
             # hipDNN never normalises axis 0, so a whole tensor goes through as a batch of one.
             is_whole = count == len(x.dims)
             rows = self._view(Reshape((1, *x.dims)), x, {}) if is_whole else x
@@ -179,7 +180,7 @@ class Norms(Sources):
         """
         with self._draft.step(node_label("batchnorm", options.get("name"))):
             inputs, numbers = self._by_channel(x, scale=scale, bias=bias), {"epsilon": epsilon}
-            ports = ["mean", "inv_variance"] if stats else []
+            ports = ["mean", "inv_variance"] if arguments.flag(stats, "stats") else []
             if running is not None:
                 if not isinstance(running, Sequence) or len(running) != 2:
                     raise GraphError(f"running must be a (mean, variance) pair, got {running!r}")
@@ -197,9 +198,8 @@ class Norms(Sources):
 
     def _fitted(self, dims: Dims, **by_port: Tensor) -> dict[str, Tensor]:
         """The tensors with axes of size 1 added or dropped to give `dims`. A misfit is left for the op to refuse."""
-        wanted = [dim for dim in dims if dim > 1]
         return {
-            port: self._reshaped(t, dims) if [dim for dim in self._draft.own(t).dims if dim > 1] == wanted else t
+            port: self._reshaped(t, dims) if layout.squeezed(self._draft.own(t).dims) == layout.squeezed(dims) else t
             for port, t in by_port.items()
         }
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack, cast
 
 from hipgraph import habits, layout
 from hipgraph.building import arguments
@@ -46,7 +46,7 @@ class Operations:
         with draft.step(node_label("matmul", options.get("name"))):
             dims = Matmul.result_dims(draft.own(a), draft.own(b))
             operands = [self._matrix_operand(x, partner, len(dims)) for x, partner in ((a, b), (b, a))]
-            compute = _named_compute(options) or types.compute(operands, has_integer_form=True)
+            compute = self._compute(options, operands, has_integer_form=True)
             natural = types.natural_result(compute, operands)
             return self._add(Matmul(), operands, dims, layout.row_major(dims), compute, compute, natural, options)
 
@@ -59,8 +59,7 @@ class Operations:
             dims = Pointwise.result_dims([x for x in given if isinstance(x, Tensor)])
             op = _pointwise_op(mode, len(dims), options)
             _check_mask_is_last(op, given)
-            shared: Any = {key: value for key, value in options.items() if key in NodeOptions.__annotations__}
-            return self._elementwise(op, given, dims, shared)
+            return self._elementwise(op, given, dims, node_options(options, PointwiseOptions))
 
     def reshape(self, x: Tensor, dims: Sequence[int], **options: Unpack[NodeOptions]) -> Tensor:
         """A view of the elements of `x`, in logical row-major order, with other dims. One dim may be -1."""
@@ -85,7 +84,7 @@ class Operations:
         compute = self._compute(options, data, has_integer_form=op.has_integer_form)
         operands = [self._operand(x, compute) for x in given]
         computed = DataType.BOOLEAN if isinstance(op, Pointwise) and _gives_boolean(op, given) else compute
-        natural = self._draft.types.natural_result(computed, *_by_precedence(op.data_operands(operands), dims))
+        natural = self._draft.types.natural_elementwise(computed, op.data_operands(operands), dims)
         strides = next((x.strides for x in operands if x.dims == dims), layout.row_major(dims))
         return self._add(op, operands, dims, layout.dense_like(dims, strides), compute, computed, natural, options)
 
@@ -101,6 +100,8 @@ class Operations:
         view = self._add(op, [x], dims, strides, compute, compute, compute, {**options, "data_type": x.data_type})
         if declared is None and x in draft.types.natural:
             draft.types.natural[view] = draft.types.natural[x]
+        if view.element_count > x.element_count or x.is_scalar or x in draft.types.repeating:
+            draft.types.repeating.add(view)
         return view
 
     def _matrix_operand(self, x: Tensor, partner: Tensor, rank: int) -> Tensor:
@@ -163,6 +164,12 @@ class Operations:
         return result
 
 
+def node_options(options: NodeOptions, declared: type) -> NodeOptions:
+    """`options` without the keywords that the op has `declared` as its own. Unknown ones stay, to be refused."""
+    own = declared.__annotations__.keys() - NodeOptions.__annotations__.keys()
+    return cast(NodeOptions, {key: value for key, value in options.items() if key not in own})
+
+
 def _named_compute(options: NodeOptions) -> DataType | None:
     return arguments.optional_type(options.get("compute_data_type"))
 
@@ -197,9 +204,3 @@ def _gives_boolean(op: Pointwise, operands: Sequence[Operand]) -> bool:
 def _check_mask_is_last(op: Pointwise, operands: Sequence[Operand]) -> None:
     if op.mode is PointwiseMode.BINARY_SELECT and _is_boolean(operands[0]) and not _is_boolean(operands[2]):
         raise GraphError(f"the mask comes last, got {operands[2]!r} there; g.where takes the mask first")
-
-
-def _by_precedence(operands: Sequence[Tensor], dims: Dims) -> list[Sequence[Tensor]]:
-    """Full-sized arrays decide the natural type; broadcast ones, then scalars, only if nothing else does."""
-    arrays = [operand for operand in operands if not operand.is_scalar]
-    return [[array for array in arrays if array.dims == dims], arrays, operands]

@@ -27,7 +27,7 @@ class Reductions(Shorthands):
     ) -> Tensor:
         """Combines the elements along `axes`, or along all axes. The reduced axes stay, with size 1."""
         with self._draft.step(node_label("reduction", options.get("name"))):
-            _refuse_dim(options, "axes")
+            _refuse_other_words(options, "axes")
             mode = as_reduction_mode(mode)
             reduced = _reduced_axes(self._draft.own(x), axes)
             dims = tuple(1 if axis in reduced else dim for axis, dim in enumerate(x.dims))
@@ -46,7 +46,7 @@ class Reductions(Shorthands):
         """exp(x) / sum(exp(x)) along `axis`, without overflow. A row of nothing but -inf gives NaN."""
         draft = self._draft
         with draft.step(node_label("softmax", options.get("name"))):
-            _refuse_dim(options, "axis")
+            _refuse_other_words(options, "axis")
             axes = _reduced_axes(draft.own(x), [axis])
             compute = self._compute(options, [x], has_integer_form=False)
             wide = widest_floating([compute, DataType.FLOAT]) if compute.is_floating else compute
@@ -71,10 +71,10 @@ class Reductions(Shorthands):
         return self.identity(x, **options)
 
 
-def _refuse_dim(options: NodeOptions, our_name: str) -> None:
-    """`dim` is PyTorch's word for an axis here, and not cuDNN's for dims."""
-    if "dim" in options:
-        raise GraphError(f"it has no parameter 'dim'; write {our_name}=")
+def _refuse_other_words(options: NodeOptions, ours: str) -> None:
+    """For the axes. `dim` is PyTorch's word for an axis here, and not cuDNN's for dims."""
+    for word in options.keys() & {"dim", "axis", "axes"}:
+        raise GraphError(f"it has no parameter {word!r}; write {ours}=")
 
 
 def _reduced_axes(x: Tensor, axes: int | Sequence[int] | None) -> list[int]:

@@ -40,7 +40,7 @@ class Shorthands(Operations):
         return self.pointwise(x, mode=Mode.RELU_FWD, relu_lower_clip_slope=negative_slope, **options)
 
     def gelu(self, x: Operand, approximate: Literal["none", "tanh"] = "none", **options: Unpack[NodeOptions]) -> Tensor:
-        if approximate not in ("none", "tanh"):
+        if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
             raise GraphError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
         mode = Mode.GELU_APPROX_TANH_FWD if approximate == "tanh" else Mode.GELU_FWD
         return self.pointwise(x, mode=mode, **options)

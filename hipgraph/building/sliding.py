@@ -2,11 +2,11 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, Unpack, overload
+from typing import Literal, TypeAlias, TypeVar, Unpack, overload
 
 from hipgraph import layout
 from hipgraph.building import arguments
-from hipgraph.building.operations import NodeOptions, Operations
+from hipgraph.building.operations import NodeOptions, Operations, node_options
 from hipgraph.errors import GraphError
 from hipgraph.layout import Dims, Strides
 from hipgraph.ops import Convolution, Node, Pooling
@@ -57,9 +57,7 @@ class SlidingWindows(Operations):
             )
             dims = op.result_dims(x, draft.own(w))
             operands = [self._matrix_operand(x, w, len(dims)), self._matrix_operand(w, x, len(dims))]
-            compute = arguments.optional_type(options.get("compute_data_type")) or types.compute(
-                operands, has_integer_form=True
-            )
+            compute = self._compute(options, operands, has_integer_form=True)
             natural = types.natural_result(compute, [x], [w])
             return self._add(op, operands, dims, _in_order_of(x, dims), compute, compute, natural, options)
 
@@ -122,7 +120,8 @@ class SlidingWindows(Operations):
     def avg_pool(
         self, x: Tensor, window: PerAxis, *, count_include_pad: bool = True, **options: Unpack[PoolOptions]
     ) -> Tensor:
-        mode = "avgpool_include_padding" if count_include_pad else "avgpool_exclude_padding"
+        counts_padding = arguments.flag(count_include_pad, "count_include_pad")
+        mode = "avgpool_include_padding" if counts_padding else "avgpool_exclude_padding"
         return self.resample(x, window, mode=mode, **options)
 
     def _pool(
@@ -139,15 +138,13 @@ class SlidingWindows(Operations):
                 taps if stride is None else _per_axis(stride, rank, "stride"),
                 taps,
                 resample_mode,
-                _mode(PaddingMode, padding_mode or usual, "padding_mode"),
-                generate_index=bool(has_index) or None,
+                _mode(PaddingMode, usual if padding_mode is None else padding_mode, "padding_mode"),
+                generate_index=arguments.flag(has_index, "indices") or None,
             )
             dims = op.result_dims(x)
             strides = _in_order_of(x, dims)
-            compute = arguments.optional_type(options.get("compute_data_type")) or types.compute(
-                [x], has_integer_form=op.is_max
-            )
-            shared: Any = {key: value for key, value in options.items() if key not in ("stride", "padding")}
+            compute = self._compute(options, [x], has_integer_form=op.is_max)
+            shared = node_options(options, PoolOptions)
             outputs = {"y": self._result(dims, strides, compute, types.natural_result(compute, [x]), shared)}
             if has_index:
                 outputs["index"] = draft.add_tensor(op.index_type(x), dims, strides, is_virtual=True)

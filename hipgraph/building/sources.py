@@ -8,7 +8,7 @@ from hipgraph.building import arguments
 from hipgraph.building.draft import exact_compute_type
 from hipgraph.building.operations import NodeOptions
 from hipgraph.building.shorthands import Shorthands
-from hipgraph.data_types import DataType, Number, as_number
+from hipgraph.data_types import DataType, Number, as_number, fits_integer
 from hipgraph.errors import GraphError
 from hipgraph.ops import Pointwise, PointwiseMode
 from hipgraph.ops.node import node_label
@@ -19,14 +19,18 @@ class Sources(Shorthands):
     def full(self, dims: Sequence[int], value: Operand, **options: Unpack[NodeOptions]) -> Tensor:
         """A tensor whose every element is `value`, which may be a runtime scalar."""
         with self._draft.step(node_label("full", options.get("name"))):
-            given = self._given([value])
-            if (declared := arguments.optional_type(options.get("data_type"))) and not isinstance(value, Tensor):
-                options = {
-                    **options,
-                    "compute_data_type": options.get("compute_data_type") or exact_compute_type(declared),
-                }
+            (given,) = self._given([value])
+            declared = arguments.optional_type(options.get("data_type"))
+            if declared and not isinstance(given, Tensor):
+                if declared.is_integer and not fits_integer(given, declared):
+                    raise GraphError(f"{given} is not a value of {declared}")
+                if options.get("compute_data_type") is None:
+                    options["compute_data_type"] = exact_compute_type(declared)
             shape = arguments.integers(dims, "dims") or (1,)
-            return self._elementwise(Pointwise(PointwiseMode.IDENTITY), given, shape, options)
+            result = self._elementwise(Pointwise(PointwiseMode.IDENTITY), [given], shape, options)
+            if declared is None:
+                self._draft.types.repeating.add(result)
+            return result
 
     def arange(
         self, start: float, stop: float | None = None, step: float = 1, **options: Unpack[NodeOptions]

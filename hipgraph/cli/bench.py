@@ -1,5 +1,6 @@
 """`hipgraph bench`."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from hipgraph.cli import options, terminal
 from hipgraph.cli.inputs import gather_inputs
 from hipgraph.data_types import DataType
 from hipgraph.graph import Graph, load
-from hipgraph.ops import Matmul
+from hipgraph.ops import Convolution, Matmul, Node, Sdpa
 from hipgraph.plan import Plan
 from hipgraph.running import staging
 
@@ -44,8 +45,8 @@ def bench(
     terminal.say(f"backend    {plan.backend}")
     terminal.say(f"median     {_duration(median)} ({spread} in {len(times)} batches of {call_count:,})")
     terminal.say(f"memory     {_byte_count(graph) / median / 1e9:.4g} GB/s of inputs and outputs")
-    if operations := _matmul_operations(graph):
-        terminal.say(f"matmul     {operations / median / 1e12:.4g} TFLOP/s")
+    if operations := 2 * sum(map(_multiply_adds, graph._program.live_nodes)):
+        terminal.say(f"products   {operations / median / 1e12:.4g} TFLOP/s")
     terminal.say(f"workspace  {plan.workspace_size:,} bytes")
     terminal.table(("kernel", "name"), [(index, kernel.name) for index, kernel in enumerate(plan.kernels)])
 
@@ -90,9 +91,17 @@ def _byte_count(graph: Graph) -> int:
     return sum(min(t.element_count, layout.span(t.dims, t.strides)) * t.data_type.size for t in arrays)
 
 
-def _matmul_operations(graph: Graph) -> int:
-    matmuls = [node for node in graph._program.live_nodes if isinstance(node.op, Matmul)]
-    return sum(2 * node.result.element_count * node.inputs["a"].dims[-1] for node in matmuls)
+def _multiply_adds(node: Node) -> int:
+    """Of a matrix product. Attention counts every score, masked or not."""
+    match node.op:
+        case Matmul():
+            return node.result.element_count * node.inputs["a"].dims[-1]
+        case Convolution():
+            return node.result.element_count * math.prod(node.inputs["w"].dims[1:])
+        case Sdpa() as op:
+            sizes = op.sizes(node)
+            return math.prod(sizes.of_scores) * (sizes.head_size + sizes.value_size)
+    return 0
 
 
 def _duration(seconds: float) -> str:

@@ -10,10 +10,11 @@ import typer
 from hipgraph.backend import GPU_BACKENDS, installed_backends, load_backend
 from hipgraph.cli import self_test as conformance
 from hipgraph.cli import terminal
+from hipgraph.cli.verdicts import FAILED_CHECK
 from hipgraph.errors import BackendError
-from hipgraph.ops import Matmul
+from hipgraph.ops import Convolution, Matmul, Sdpa
 
-_FAILED_CHECK = 1
+_ON_MATRIX_CORES = (Matmul, Convolution, Sdpa)
 _PACKAGES = ("hipgraph", "numpy", "hip-python", "cuda-bindings", "nvidia-cuda-nvrtc", "torch")
 _SETTINGS = ("HIPGRAPH_", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "HSA_OVERRIDE_")
 
@@ -40,7 +41,7 @@ def doctor(
         raise BackendError("--self-test needs a GPU that works; to test another backend, name it with --backend")
     passes = [_passes_self_test(name) for name in tested]
     if not all(passes):
-        raise typer.Exit(_FAILED_CHECK)
+        raise typer.Exit(FAILED_CHECK)
 
 
 def _describe_system() -> None:
@@ -72,6 +73,8 @@ def _passes_self_test(backend: str) -> bool:
         if problems:
             failed.append(graph)
     terminal.say(f"{len(graphs) - len(failed)} of {len(graphs)} agree with the reference")
-    if backend in GPU_BACKENDS and any(isinstance(node.op, Matmul) for graph in failed for node in graph.nodes):
+    if backend in GPU_BACKENDS and any(
+        isinstance(node.op, _ON_MATRIX_CORES) for graph in failed for node in graph.nodes
+    ):
         terminal.say("Set HIPGRAPH_MATMUL=no-matrix-cores to multiply without the matrix cores, and test again.")
     return not failed

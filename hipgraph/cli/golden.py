@@ -42,7 +42,7 @@ def mismatches(graph: Graph, values: Sequence[Any], outputs: Arrays, golden: Arr
         if tensor in golden:
             failed = ~(bounds.contain(outputs[tensor]) & _rounded_either_way(tensor, bounds).contain(golden[tensor]))
             if failed.any():
-                found.append(_worst(tensor, outputs[tensor], golden[tensor], bounds, failed))
+                found.append(Mismatch.of(tensor, outputs[tensor], golden[tensor], bounds, failed))
     return found
 
 
@@ -53,12 +53,3 @@ def _rounded_either_way(tensor: Tensor, bounds: Bounds) -> Bounds:
     down, up = np.array([-np.inf, np.inf], tensor.data_type.numpy)
     with np.errstate(all="ignore"):
         return Bounds(np.nextafter(bounds.low, down), np.nextafter(bounds.high, up), bounds.may_be_nan)
-
-
-def _worst(
-    tensor: Tensor, result: NDArray[Any], golden: NDArray[Any], bounds: Bounds, failed: NDArray[np.bool_]
-) -> Mismatch:
-    with np.errstate(all="ignore"):
-        errors = np.abs(result[failed].astype(np.float64) - golden[failed].astype(np.float64))
-    index = tuple(map(int, np.argwhere(failed)[np.argmax(errors)]))
-    return Mismatch(tensor, len(errors), index, *(a.item(index) for a in (result, golden, bounds.low, bounds.high)))

@@ -122,6 +122,8 @@ def _operand_roles(node: Node, result_role: Role) -> Iterator[tuple[Tensor, Role
             yield node.operands[0], _POSITIVE
         case Pow():
             yield node.operands[0], _POSITIVE
+        case Pointwise(mode=Mode.RELU_FWD) if result_role.priority == _INDEX_PRIORITY:
+            yield node.operands[0], result_role
         case Pointwise(mode=Mode.ADD | Mode.SUB as mode) if result_role.priority == _INDEX_PRIORITY:
             a, b = node.operands[::-1] if mode is Mode.ADD and node.operands[0].is_constant else node.operands
             if isinstance(b.value, int) and b.is_constant:  # such as a length that is a position plus 1

@@ -27,6 +27,9 @@ def graphs() -> Iterator[Graph]:
         yield from (_matmul(f"matmul {data_type} {layout}", data_type, layout, _ALIGNED) for layout in layouts)
     yield _matmul("matmul float16, odd sizes", DataType.HALF, "nn", _ODD)
     yield _matmul("matmul float16, summed in float16", DataType.HALF, "nt", _ALIGNED, compute=DataType.HALF)
+    yield _norm_and_column_sums()
+    yield _attention()
+    yield _convolution()
     yield _layer()
 
 
@@ -65,6 +68,27 @@ def _matmul(
     g.output(
         g.matmul(operand("a", m, k, layout[0]), operand("b", k, n, layout[1]), compute_data_type=compute), name="y"
     )
+    return g
+
+
+def _norm_and_column_sums() -> Graph:
+    g = Graph("layernorm and column sums float32")
+    normalised = g.layernorm(g.tensor([37, 1001], name="x"), g.tensor([1001], name="scale"))
+    g.output(g.reduction(normalised, mode="add", axes=0), name="y")
+    return g
+
+
+def _attention() -> Graph:
+    g = Graph("attention float16, causal, with grouped heads", io_data_type=DataType.HALF)
+    k, v = (g.tensor([1, 1, 150, 64], name=name) for name in "kv")
+    g.output(g.sdpa(g.tensor([1, 2, 70, 64], name="q"), k, v, causal="bottom_right"), name="y")
+    return g
+
+
+def _convolution() -> Graph:
+    g = Graph("convolution float16, with max pooling", io_data_type=DataType.HALF)
+    x, filters = g.tensor([2, 16, 10, 10], name="x"), g.tensor([24, 16, 3, 3], name="w")
+    g.output(g.max_pool(g.conv_fprop(x, filters, padding=1), 2), name="y")
     return g
 
 

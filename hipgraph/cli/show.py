@@ -46,14 +46,15 @@ def _labels(graph: Graph) -> dict[Tensor, str]:
 
 
 def _tensor_row(tensor: Tensor, label: str, is_output: bool) -> tuple[object, ...]:
-    is_row_major = layout.same_layout(tensor.dims, tensor.strides, layout.row_major(tensor.dims))
+    dims, strides = tensor.padded_dims, (tensor.ragged or tensor).strides
+    order = "row-major" if layout.same_layout(dims, strides, layout.row_major(dims)) else list(strides)
     return (
         label,
         tensor.uid,
         "output" if is_output else _role(tensor),
         tensor.data_type,
-        list(tensor.dims),
-        "row-major" if is_row_major else list(tensor.strides),
+        list(dims),
+        f"{order}, ragged by #{tensor.ragged.offsets_uid}" if tensor.ragged else order,
         "" if tensor.value is None else tensor.value if tensor.data_type is DataType.DOUBLE else _short(tensor.value),
     )
 

@@ -1,6 +1,5 @@
 """Scaled dot-product attention."""
 
-import enum
 import math
 from dataclasses import dataclass, fields
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from hipgraph import layout
 from hipgraph.data_types import DataType
 from hipgraph.errors import GraphError
 from hipgraph.layout import Dims
-from hipgraph.ops.node import Node, Op, arithmetic_type
+from hipgraph.ops.node import Choice, Node, Op, arithmetic_type
 from hipgraph.tensor import Tensor
 
 MASK_TILE = 128
@@ -18,15 +17,12 @@ STATISTICS = ("stats", "max", "sum_exp")
 _RAGGED_PORTS = ("q", "k", "v", "o", *STATISTICS)
 
 
-class DiagonalAlignment(enum.Enum):
+class DiagonalAlignment(Choice):
     TOP_LEFT = 0
     BOTTOM_RIGHT = 1
 
-    def __str__(self) -> str:
-        return self.name.lower()
 
-
-class AttentionImplementation(enum.Enum):
+class AttentionImplementation(Choice):
     """A hint for hipDNN's engines, which a file keeps."""
 
     AUTO = 0

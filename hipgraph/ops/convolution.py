@@ -1,25 +1,19 @@
 """Convolution in one to three dimensions."""
 
-import enum
 from dataclasses import dataclass
 
 from hipgraph.errors import GraphError
 from hipgraph.layout import Dims
-from hipgraph.ops.node import Node, check_result_dims
-from hipgraph.ops.windows import Sliding, check_numeric_array, spatial_rank
+from hipgraph.ops.node import Choice, Node, check_numeric_array, check_result_dims
+from hipgraph.ops.windows import Sliding, spatial_rank
 from hipgraph.tensor import Tensor
 
 
-class ConvolutionMode(enum.Enum):
-    """With hipDNN's names and numbers."""
-
+class ConvolutionMode(Choice):
     CONVOLUTION = 1
     """The filter is flipped on every spatial axis."""
     CROSS_CORRELATION = 2
     """What deep learning calls convolution."""
-
-    def __str__(self) -> str:
-        return self.name.lower()
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from hipgraph import layout
-from hipgraph.data_types import DataType
 from hipgraph.errors import GraphError
 from hipgraph.layout import Dims
-from hipgraph.ops.node import Node, Op, check_result_dims
+from hipgraph.ops.node import Node, Op, check_numeric_array, check_result_dims
 from hipgraph.tensor import Tensor
 
 
@@ -36,8 +35,7 @@ class Matmul(Op):
         for operand in (a, b):
             if len(operand.dims) < 2:
                 raise GraphError(f"operands need rank 2 or more, got {operand!r}; add an axis with g.reshape")
-            if operand.data_type is DataType.BOOLEAN or operand.is_scalar:
-                raise GraphError(f"operands must be numeric arrays, got {operand!r}; convert it with g.cast")
+            check_numeric_array(operand)
         if a.dims[-1] != b.dims[-2]:
             fix = "; did you mean b.mT?" if a.dims[-1] == b.dims[-1] else ""
             raise GraphError(f"the inner dims {a.dims[-1]} and {b.dims[-2]} differ in {a!r} @ {b!r}{fix}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -12,6 +13,13 @@ from hipgraph.errors import GraphError
 from hipgraph.tensor import Tensor
 
 _T = TypeVar("_T")
+
+
+class Choice(enum.Enum):
+    """An attribute's alternatives, with hipDNN's names and numbers. Users read and write them in lower case."""
+
+    def __str__(self) -> str:
+        return self.name.lower()
 
 
 @dataclass(frozen=True)
@@ -102,7 +110,7 @@ class Node:
 
 
 def node_label(title: str, name: str | None) -> str:
-    return f"{title} {name!r}" if name else title
+    return f"{title} {name!r}" if isinstance(name, str) and name else title
 
 
 def arithmetic_type(node: Node, operand_types: Sequence[DataType], *, has_integer_form: bool) -> DataType:
@@ -122,6 +130,11 @@ def check_result_dims(node: Node, dims: tuple[int, ...]) -> None:
 def check_axis(axis: int, x: Tensor) -> None:
     if not 0 <= axis < len(x.dims):
         raise GraphError(f"{x!r} has no axis {axis}")
+
+
+def check_numeric_array(operand: Tensor) -> None:
+    if operand.data_type is DataType.BOOLEAN or operand.is_scalar:
+        raise GraphError(f"operands must be numeric arrays, got {operand!r}; convert it with g.cast")
 
 
 def check_compute_type(node: Node) -> None:

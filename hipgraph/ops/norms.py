@@ -1,14 +1,14 @@
 """Layernorm, RMSNorm and batchnorm. Of a scale, bias or statistic, only the dims above 1 matter."""
 
-import enum
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
 
+from hipgraph import layout
 from hipgraph.data_types import DataType
 from hipgraph.errors import GraphError
 from hipgraph.layout import Dims
-from hipgraph.ops.node import Node, Op, arithmetic_type, check_compute_type, check_result_dims
+from hipgraph.ops.node import Choice, Node, Op, arithmetic_type, check_compute_type, check_result_dims
 from hipgraph.tensor import Tensor
 
 _NUMBER_PORTS = ("epsilon", "momentum")
@@ -22,14 +22,11 @@ _RUNNING_PORTS = (
 )
 
 
-class NormPhase(enum.Enum):
+class NormPhase(Choice):
     """hipDNN's engines give statistics only in training. Here, the node's outputs decide."""
 
     INFERENCE = 1
     TRAINING = 2
-
-    def __str__(self) -> str:
-        return self.name.lower()
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ class Norm(Op):
         check_result_dims(node, x.dims)
         for port, tensor in (*node.inputs.items(), *node.outputs.items()):
             wanted = self.broadcast_dims(node, port)
-            if _above_one(tensor.dims) != _above_one(wanted):
+            if layout.squeezed(tensor.dims) != layout.squeezed(wanted):
                 raise GraphError(f"for {x!r}, its {port} needs dims {list(wanted)}, got {tensor!r}")
             if port in node.inputs and tensor.data_type is DataType.BOOLEAN:
                 raise GraphError(f"its {port} must be numeric, got {tensor!r}; convert it with g.cast")
@@ -185,7 +182,3 @@ def channel_dims(x: Tensor) -> Dims:
     if len(x.dims) < 2:
         raise GraphError(f"x needs dims [N, C, ...], got {x!r}")
     return tuple(dim if axis == 1 else 1 for axis, dim in enumerate(x.dims))
-
-
-def _above_one(dims: Dims) -> list[int]:
-    return [dim for dim in dims if dim > 1]

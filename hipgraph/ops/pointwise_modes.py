@@ -1,13 +1,13 @@
 """The pointwise modes, and what each one takes and gives."""
 
 import difflib
-import enum
 import math
 
 from hipgraph.errors import GraphError
+from hipgraph.ops.node import Choice
 
 
-class PointwiseMode(enum.Enum):
+class PointwiseMode(Choice):
     """An element-by-element function, with hipDNN's name and number."""
 
     ABS = 1
@@ -57,9 +57,6 @@ class PointwiseMode(enum.Enum):
     TAN = 45
     TANH_BWD = 46
     TANH_FWD = 47
-
-    def __str__(self) -> str:
-        return self.name.lower()
 
     @property
     def arity(self) -> int:

@@ -1,36 +1,27 @@
 """Max and average pooling, which hipDNN calls resampling."""
 
-import enum
 import math
 from dataclasses import dataclass
 
 from hipgraph.data_types import DataType
 from hipgraph.errors import GraphError
 from hipgraph.layout import Dims
-from hipgraph.ops.node import Node, arithmetic_type, check_result_dims
-from hipgraph.ops.windows import Sliding, check_numeric_array
+from hipgraph.ops.node import Choice, Node, arithmetic_type, check_compute_type, check_numeric_array, check_result_dims
+from hipgraph.ops.windows import Sliding
 from hipgraph.tensor import Tensor
 
 
-class ResampleMode(enum.Enum):
-    """With hipDNN's names and numbers."""
-
+class ResampleMode(Choice):
     MAXPOOL = 1
     AVGPOOL_EXCLUDE_PADDING = 2
     AVGPOOL_INCLUDE_PADDING = 3
 
-    def __str__(self) -> str:
-        return self.name.lower()
 
-
-class PaddingMode(enum.Enum):
+class PaddingMode(Choice):
     """What padding counts as in max pooling, with hipDNN's names and numbers."""
 
     NEG_INF_PAD = 1
     ZERO_PAD = 2
-
-    def __str__(self) -> str:
-        return self.name.lower()
 
 
 @dataclass(frozen=True)
@@ -77,8 +68,7 @@ class Pooling(Sliding):
     def check(self, node: Node) -> None:
         (x,) = node.operands
         check_result_dims(node, self.result_dims(x))
-        if not node.compute_data_type.is_floating and node.arithmetic_type.is_floating:
-            raise GraphError(f"on {x!r} it needs a floating compute type, got {node.compute_data_type}")
+        check_compute_type(node)
         if "index" in node.outputs:
             self._check_index(x, node.outputs["index"], node.result.dims)
         elif self.generate_index and self.is_max:

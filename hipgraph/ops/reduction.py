@@ -1,14 +1,13 @@
 """Reductions, and the running sum."""
 
-import enum
 from dataclasses import dataclass
 
 from hipgraph.data_types import DataType
 from hipgraph.errors import GraphError
-from hipgraph.ops.node import Node, Op, arithmetic_type, check_axis, check_compute_type, check_result_dims
+from hipgraph.ops.node import Choice, Node, Op, arithmetic_type, check_axis, check_compute_type, check_result_dims
 
 
-class ReductionMode(enum.Enum):
+class ReductionMode(Choice):
     """How a reduction combines elements, with hipDNN's name and number."""
 
     ADD = 1
@@ -20,9 +19,6 @@ class ReductionMode(enum.Enum):
     NORM1 = 7
     NORM2 = 8
     MUL_NO_ZEROS = 9
-
-    def __str__(self) -> str:
-        return self.name.lower()
 
     @property
     def has_integer_form(self) -> bool:

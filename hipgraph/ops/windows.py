@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hipgraph.data_types import DataType
 from hipgraph.errors import GraphError
 from hipgraph.layout import Dims
 from hipgraph.ops.node import Op
@@ -42,11 +41,6 @@ def spatial_rank(x: Tensor) -> int:
     if not 1 <= len(x.dims) - 2 <= _MOST_SPATIAL_AXES:
         raise GraphError(f"x must be [N, C] and 1 to {_MOST_SPATIAL_AXES} spatial axes, got {x!r}")
     return len(x.dims) - 2
-
-
-def check_numeric_array(operand: Tensor) -> None:
-    if operand.data_type is DataType.BOOLEAN or operand.is_scalar:
-        raise GraphError(f"operands must be numeric arrays, got {operand!r}; convert it with g.cast")
 
 
 def _check_settings(x: Tensor, settings: Mapping[str, tuple[int, ...]], least: int) -> None:

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from hipgraph.backend import HostExecutable
 from hipgraph.errors import BackendError
-from hipgraph.running.checks import check_scalar
 from hipgraph.running.overlap import in_place_outputs, is_only_scattered_into
 from hipgraph.running.runner import BoundArray, Runner, host_view, leading_array
 from hipgraph.tensor import Tensor
@@ -40,8 +39,6 @@ class HostRunner(Runner):
 
     def _run(self, inputs: Sequence[Any], outputs: Sequence[Any], overwritten: set[Tensor]) -> None:
         def readable(tensor: Tensor, value: Any) -> NDArray[Any]:
-            if tensor.is_runtime_scalar:
-                return np.full(tensor.dims, check_scalar(tensor, value), tensor.data_type.numpy)
             view = host_view(tensor, value)
             return view.copy(order="K") if tensor in overwritten else view
 

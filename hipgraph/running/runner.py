@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from hipgraph.arrays import NUMPY, Description, Kind, kind_of
 from hipgraph.device import HOST, Location
 from hipgraph.program import Program
-from hipgraph.running.checks import check_array
+from hipgraph.running.checks import check_array, check_scalar
 from hipgraph.tensor import Tensor
 
 
@@ -56,5 +57,8 @@ def leading_array(values: Mapping[Tensor, Any], found: Mapping[Tensor, Descripti
 
 
 def host_view(tensor: Tensor, array: Any) -> NDArray[Any]:
+    """A checked host array as NumPy's, or a runtime scalar's number as an array of one element."""
+    if tensor.is_runtime_scalar:
+        return np.full(tensor.dims, check_scalar(tensor, array), tensor.data_type.numpy)
     view = kind_of(array).as_numpy(array)
     return view if view.ndim else view.reshape(tensor.dims)

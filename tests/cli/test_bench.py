@@ -65,3 +65,10 @@ def test_on_the_cpu_without_a_matmul(hipgraph, monkeypatch):
     assert outcome.status == 0
     assert "GB/s" in outcome.out
     assert "TFLOP/s" not in outcome.out
+
+
+def test_convolution_and_attention_count_their_products():
+    g = hg.Graph()
+    g.conv_fprop(g.tensor([2, 4, 5]), g.tensor([6, 2, 3]))
+    g.sdpa(g.tensor([1, 2, 3, 8]), g.tensor([1, 1, 5, 8]), g.tensor([1, 1, 5, 4]))
+    assert list(map(bench._multiply_adds, g.nodes)) == [(2 * 6 * 3) * (2 * 3), (2 * 3 * 5) * (8 + 4)]

@@ -89,3 +89,10 @@ def test_a_batchnorm_gets_scales_near_one_and_a_momentum_below_it():
     scale, variance, epsilon, momentum, *_ = drawn(g)
     assert np.abs(np.concatenate([scale, variance]) - 1).max() <= 0.5
     assert 0 < epsilon < 0.01 < momentum < 1
+
+
+def test_int64_lengths_are_in_range():
+    g = hg.Graph()
+    x, lengths = g.tensor([50, 1, 3, 4]), g.tensor([50], "int64")
+    g.sdpa(x, x, x, seq_len_kv=lengths)
+    assert set(gather_inputs(g, (), 0, False)[1].tolist()) == {1, 2, 3}

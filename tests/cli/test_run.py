@@ -163,3 +163,13 @@ def test_as_a_module_an_error_is_one_line():
     process = subprocess.run([sys.executable, "-m", "hipgraph", "run", "absent"], capture_output=True, text=True)
     assert (process.returncode, process.stdout) == (2, "")
     assert process.stderr == "error: cannot read 'absent': No such file or directory\n"
+
+
+def test_the_outputs_are_not_written_over_the_graph(hipgraph):
+    g = hg.Graph()
+    g.relu(g.tensor([2]))
+    g.save("graph")
+    outcome = hipgraph("run graph --out ./graph")
+    assert outcome.status == 2
+    assert "a file of their own" in outcome.err
+    assert hg.load("graph").serialize() == g.serialize()

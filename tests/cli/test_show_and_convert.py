@@ -75,3 +75,11 @@ def test_hipdnn_takes_an_infinity_only_in_the_binary_form(hipgraph):
     assert (outcome.status, Path("out.json").exists()) == (2, False)
     assert "'masked'" in outcome.err
     assert hipgraph("convert graph out.bin --hipdnn").status == 0
+
+
+def test_a_ragged_tensor_is_shown_with_its_padded_dims_and_its_offsets(hipgraph):
+    g = hg.Graph()
+    kv = g.ragged_tensor([2, 3, 5, 8], offsets=g.tensor([3], "int32", uid=40), name="kv")
+    g.sdpa(g.tensor([2, 3, 1, 8]), kv, kv, seq_len_kv=g.tensor([2], "int32"))
+    g.save("graph")
+    assert "[2, 3, 5, 8] [120, 8, 24, 1], ragged by #40" in " ".join(hipgraph("show graph").out.split())

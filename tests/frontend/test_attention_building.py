@@ -49,7 +49,7 @@ def convolution(g, x=(1, 4, 8, 8), w=(6, 2, 3, 3), **options):
         (lambda g: attention(g, scale=g.tensor([2])), "one floating number"),
         (lambda g: attention(g, bias=g.tensor([12, 8])), "does not broadcast to the scores"),
         (lambda g: attention(g, bias=g.tensor([8, 12], "int32")), "must be a floating array"),
-        (lambda g: attention(g, seq_len_kv=g.tensor([2], "int64")), "seq_len_kv must be int32"),
+        (lambda g: attention(g, seq_len_kv=g.tensor([2], "float32")), "seq_len_kv must be int32"),
         (lambda g: attention(g, seq_len_kv=np.ones(2)), "declare an array with g.tensor_like"),
         (lambda g: attention(g, sinks=g.tensor([2])), r"sink_token must be floating with dims \[1, 4, 1, 1\]"),
         (lambda g: attention(g, block_mask=g.tensor([2, 4, 1, 2], "uint8")), r"dims \[2, 4, 1, 1\]"),
@@ -123,3 +123,12 @@ def test_a_ragged_array_is_flat_and_within_its_capacity(array, message):
     g.sdpa(g.tensor([2, 4, 8, 16]), kv, kv, seq_len_kv=lengths(g))
     with pytest.raises(hg.BindingError, match=message):
         g.compile("cpu").bind(kv=array)
+
+
+def test_lengths_and_page_tables_may_be_int64_and_do_not_wrap():
+    g = hg.Graph()
+    pool, table = g.tensor([2, 1, 2, 1]), g.tensor([3, 2], "int64")
+    g.sdpa(g.tensor([3, 1, 1, 1]), pool, pool, seq_len_kv=g.tensor([3], "int64"), paging=hg.Paging(table, table))
+    pages, tables = np.float32([2, 4, 6, 8]).reshape(pool.dims), np.int64([[1, 0], [0, 1], [1 << 32, 1]])
+    means = g.compile("cpu")(pages, tables, np.zeros((3, 1, 1, 1), np.float32), np.int64([2, (1 << 32) + 1, 4]))
+    assert means.ravel().tolist() == [7, 5, 3.5]

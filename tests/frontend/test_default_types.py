@@ -114,3 +114,20 @@ def test_a_narrow_default_for_intermediates_does_not_round_an_output():
     t = g.tensor([1]) + 1
     g.output(t), g.output(t - 1)
     assert [y.item() for y in g.compile("cpu")(np.float32([2**-10]))] == [1 + 2**-10, 0]
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda g, x, wide: x + g.broadcast_to(wide[0], [4, 4]), "bfloat16"),
+        (lambda g, x, wide: x + g.broadcast_to(wide[0], [4, 4]).T, "bfloat16"),
+        (lambda g, x, wide: x + g.broadcast_to(wide, [4, 4]), "float32"),
+        (lambda g, x, wide: x[:1, :1] * g.reshape(g.scalar("float32"), [1, 1]), "bfloat16"),
+        (lambda g, x, wide: x + g.full([4, 4], 0.5), "bfloat16"),
+        (lambda g, x, wide: x + g.full([4, 4], 0.5, data_type="float32"), "float32"),
+        (lambda g, x, wide: g.concat([x, g.full([4, 2], 0.0)], axis=1), "bfloat16"),
+        (lambda g, x, wide: g.concat([x, wide], axis=1), "float32"),
+    ],
+)
+def test_what_only_repeats_values_counts_as_a_broadcast_operand(function, expected):
+    assert types_of(function, "bfloat16", "float32")[1] == expected

@@ -249,3 +249,16 @@ class TestSharedMemory:
         with pytest.raises(hg.BindingError, match=message):
             plan.execute({"x": x, "w": w, **dict(zip(("next", "product"), outputs(x, w, spare), strict=True))})
         assert np.all(np.stack([x, w, spare]) == 1)
+
+
+def test_autograd_learns_that_an_output_was_overwritten(layer):
+    arrays = {"x": torch.tensor(X), "w": torch.tensor(W), "scale": 2.0}
+    y = torch.ones(2, 2)
+    loss = (torch.ones(2, 2, requires_grad=True) * y).sum()
+    layer.plan.execute({**arrays, "y": y})
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        unversioned = torch.ones(2, 2)
+    layer.plan.execute({**arrays, "y": unversioned})
+    assert unversioned.tolist() == y.tolist() == Y
