@@ -2,9 +2,9 @@
 
 import pytest
 
+import hipgraph as hg
 from hipgraph_hip.pipeline import build, declared_placements
 from hipgraph_hip.policy import Policy
-from hipgraph_hip.runtime.nvidia_compiler import Nvrtc
 from hipgraph_hip.schedule.scheduler import Scheduler
 from hipgraph_hip.target import Target
 from tests.attentions import ATTENTIONS, long_causal
@@ -19,16 +19,16 @@ def kernels(graph, arch, matmul="auto", length=None):
 
 @pytest.mark.parametrize("head_size", sample([64, 80, 128], usually=[128]))
 @pytest.mark.parametrize("arch", sample(["sm_80", "sm_90a"], usually=["sm_80"]))
-def test_the_portable_loop_does_not_spill(arch, head_size):
+def test_the_portable_loop_does_not_spill(nvrtc, arch, head_size):
     (kernel,) = kernels(long_causal(head_size), arch, "portable")
     assert "mma.sync" in kernel.method
-    assert Nvrtc().compile_with_usage(kernel.source, Target.named(arch))[1].spills == 0
+    assert nvrtc.compile_with_usage(kernel.source, Target.named(arch))[1].spills == 0
 
 
-@pytest.mark.parametrize("name", sample(ATTENTIONS, usually=["paged"]))
-def test_it_compiles_for_hopper(name):
+@pytest.mark.parametrize("name", sample(ATTENTIONS, usually=["paged", "float32"]))
+def test_it_compiles_for_hopper(nvrtc, name):
     for kernel in kernels(ATTENTIONS[name].make()[0], "sm_90a"):
-        assert Nvrtc().compile(kernel.source, Target.named("sm_90a"))
+        assert nvrtc.compile(kernel.source, Target.named("sm_90a"))
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_90a", "gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201"])
@@ -43,3 +43,10 @@ def test_a_ragged_array_of_another_length_needs_no_new_kernel():
     graph, _ = ATTENTIONS["ragged"].make()
     (whole,), (shorter,) = (kernels(graph, "sm_80", length=length) for length in (None, 1001))
     assert whole.source == shorter.source
+
+
+@pytest.mark.parametrize(("batch", "is_split"), [(1, True), (16, False)])
+def test_decoding_splits_keys_only_to_fill_the_gpu(batch, is_split):
+    g = hg.Graph()
+    g.sdpa(g.tensor([batch, 32, 1, 128], "bfloat16"), *(g.tensor([batch, 8, 4096, 128], "bfloat16") for _ in "kv"))
+    assert ("keys split" in kernels(g, "sm_90a")[0].method) is is_split

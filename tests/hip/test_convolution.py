@@ -7,7 +7,6 @@ import pytest
 import hipgraph as hg
 from hipgraph_hip import pipeline
 from hipgraph_hip.policy import Policy
-from hipgraph_hip.runtime.nvidia_compiler import Nvrtc
 from hipgraph_hip.schedule.scheduler import Scheduler
 from hipgraph_hip.target import Target
 from tests.convolutions import AWKWARD, LAYOUTS, WIDE, images
@@ -34,11 +33,11 @@ def test_the_copy_engine_walks_exactly_the_output_positions(name):
 
 @pytest.mark.parametrize("result_order", sample(LAYOUTS, usually=["channels_first"]))
 @pytest.mark.parametrize("name", sample(["line", "same", "volume"], usually=["same"]))
-def test_the_hopper_loop_compiles(name, result_order):
+def test_the_hopper_loop_compiles(nvrtc, name, result_order):
     require(importlib.util.find_spec("cuda"), "the extra hipgraph[nvidia] is not installed")
     (kernel,) = build(WIDE[name](result_order=result_order)).kernels
     assert kernel.method.startswith("Hopper convolution loop")
-    assert Nvrtc().compile_with_usage(kernel.source, HOPPER)[1].spills == 0
+    assert nvrtc.compile_with_usage(kernel.source, HOPPER)[1].spills == 0
 
 
 @pytest.mark.parametrize(

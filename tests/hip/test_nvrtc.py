@@ -8,15 +8,7 @@ from hipgraph_hip.target import Target
 from tests.hip.building import build
 from tests.matmuls import LAYOUTS, each_candidate, gated, plain
 from tests.random_graphs import FAMILIES, random_case
-from tests.tools import require, sample
-
-
-@pytest.fixture(scope="module")
-def nvrtc():
-    try:
-        return load_backend("nvidia").runtime.compiler()
-    except hg.BackendError as error:
-        require(False, str(error))
+from tests.tools import sample
 
 
 def compiled(nvrtc, kernel, arch):
