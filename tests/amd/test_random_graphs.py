@@ -10,12 +10,19 @@ ARCHS = ("gfx942", "gfx1100", "gfx1201")
 SEEDS_EACH = 40
 
 
-def agrees(_, seed, scale):
-    case = random_case(seed, scale=scale)
-    check_case(case, case.graph.compile("amd"), OnGpu())
+def agrees(_, seed, scale, family="matmul", fuse=True):
+    case = random_case(seed, scale=scale, families=[family])
+    check_case(case, case.graph.compile("amd", fuse=fuse), OnGpu())
 
 
 @pytest.mark.parametrize("turn", sample(range(SEEDS_EACH), usually=range(5)))
 @pytest.mark.parametrize("arch", ARCHS)
 def test_a_random_graph_agrees_with_the_reference(machine, arch, turn):
     machine(arch).run(agrees, seed=ARCHS.index(arch) * SEEDS_EACH + turn, scale=4 if turn % 10 == 5 else 1)
+
+
+@pytest.mark.parametrize("seed", sample(range(SEEDS_EACH), usually=range(2)))
+@pytest.mark.parametrize("family", ["reduction", "indexing", "mixed"])
+def test_so_does_one_of_another_family(machine, family, seed):
+    arch = ARCHS[seed % 2]  # one of each wave size
+    machine(arch).run(agrees, seed=seed, scale=4 if seed % 10 == 5 else 1, family=family, fuse=seed % 10 != 8)

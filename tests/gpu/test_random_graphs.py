@@ -6,7 +6,7 @@ from tests.gpu.tools import OnGpu
 from tests.random_graphs import check_case, random_case
 
 SEEDS = int(os.environ.get("HIPGRAPH_TEST_SEEDS", "40"))
-FAMILIES = ["matmul", "reduction", "indexing", "attention", "convolution"]
+FAMILIES = ["matmul", "reduction", "indexing", "attention", "convolution", "mixed"]
 
 
 def run(backend, family, seed, scale=1, tf32=False, **options):

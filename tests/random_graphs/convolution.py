@@ -21,7 +21,7 @@ def build(g: Generator) -> Value:
     if g.chance(0.08):
         x = g.apply(Mode.RELU_FWD, x, size=x.size)
     for layer in g.random.choices(("c", "p", "cp", "cc"), (62, 22, 10, 6))[0]:
-        x = _convolved(g, x, order) if layer == "c" else _pooled(g, x)
+        x = convolved(g, x, order) if layer == "c" else pooled(g, x)
     return g.extended(x, g.random.choice((0, 0, 1, 2, 3)))
 
 
@@ -36,7 +36,7 @@ def _input(g: Generator, dims: tuple[int, ...], data_type: DataType, order: tupl
     return Value(tensor, size if data_type.is_floating else 4.0, frozenset([tensor]))
 
 
-def _convolved(g: Generator, x: Value, order: tuple[int, ...]) -> Value:
+def convolved(g: Generator, x: Value, order: tuple[int, ...]) -> Value:
     channels = x.dims[1]
     divisors = [count for count in range(1, 9) if channels % count == 0]
     (groups,) = g.random.choices((1, g.random.choice(divisors), channels), (60, 22, 18))
@@ -58,7 +58,7 @@ def _convolved(g: Generator, x: Value, order: tuple[int, ...]) -> Value:
     return g.apply(Mode.RELU_FWD, y, size=y.size) if g.chance(0.35) else y
 
 
-def _pooled(g: Generator, x: Value) -> Value:
+def pooled(g: Generator, x: Value) -> Value:
     taps, options = _window(g, x, [1] * (len(x.dims) - 2))
     if g.chance(0.12):
         taps, options = x.dims[2:], {}

@@ -16,9 +16,9 @@ _MOST_ELEMENTS_GROWN = 8192  # at scale 1
 def build(g: Generator) -> Value:
     x = matmul.first_matmul(g) if g.chance(0.2) else g.input(g.pointwise_dims(), g.main_type)
     for _ in range(g.random.randint(1, 3)):
-        steps = [_slice, _slice, _scatter, _scatter, _generated, _function]
+        steps = STEPS
         if x.tensor.element_count <= _MOST_ELEMENTS_GROWN * g.scale**2 and len(x.dims) < 6:
-            steps += [_broadcast, _concat, _concat, _gather, _gather]
+            steps += GROWING_STEPS
         x = g.extended(g.random.choice(steps)(g, x), g.random.choice((0, 0, 0, 1, 2)))
     return matmul.next_matmul(g, x) if g.chance(0.2) else x
 
@@ -139,3 +139,7 @@ def _function(g: Generator, x: Value) -> Value:
         base, exponent = g.positive(x), g.random.choice((0.5, -0.5, 1.7, g.input(x.dims[-1:], DataType.FLOAT)))
     operands = [getattr(operand, "tensor", operand) for operand in (base, exponent)]
     return g.record(g.graph.pow(*operands), 10.0, [base, exponent], is_pointwise=True)
+
+
+STEPS = (_slice, _slice, _scatter, _scatter, _generated, _function)
+GROWING_STEPS = (_broadcast, _concat, _concat, _gather, _gather)

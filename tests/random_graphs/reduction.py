@@ -15,7 +15,7 @@ def build(g: Generator) -> Value:
     x = matmul.first_matmul(g) if g.chance(0.15) else g.input(_dims(g), g.main_type)
     for _ in range(g.random.choice((1, 1, 1, 2))):
         x = g.extended(x, g.random.choice((0, 0, 1, 2)))
-        (step,) = g.random.choices((_reduction, _softmax, _cumsum, _row_norm, _batchnorm), (9, 3, 2, 5, 3))
+        (step,) = g.random.choices(STEPS, (9, 3, 2, 5, 3))
         x = step(g, x)
     x = g.extended(x, g.random.randint(0, 3))
     return matmul.next_matmul(g, x) if g.chance(0.1) else x
@@ -118,3 +118,6 @@ def _recorded(g: Generator, results, operands: list[Value]) -> Value:
         if g.chance(0.8):
             g.store(g.graph.output(tensor), may_repeat=False)
     return g.record(y, 1.5, operands, is_pointwise=False)
+
+
+STEPS = (_reduction, _softmax, _cumsum, _row_norm, _batchnorm)
