@@ -12,7 +12,7 @@ from hipgraph.graph import Graph
 from hipgraph.layout import Dims, Strides
 from hipgraph.ops import Node, Op
 from hipgraph.program import with_tensors
-from hipgraph.tensor import Tensor
+from hipgraph.tensor import MOST_DIMS, Tensor
 from hipgraph_hip.lowering.primitives import Combine, Reduce, Take, position_type
 from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.target import Target
@@ -93,7 +93,7 @@ class Expansion(Graph):
             return self.cast(x, data_type)
         dims = tuple(1 if axis in reduced else dim for axis, dim in enumerate(x.dims))
         strides = layout.dense_like(dims, x.strides)
-        parts = self._parts(x, reduced, math.prod(dims))
+        parts = self._parts(x, reduced, math.prod(dims)) if len(dims) < MOST_DIMS else 1  # parts take one more dim
         if parts == 1:
             return self.primitive(Reduce(combine, reduced), [x], self.result(data_type, dims, strides))
         shares = self.result(data_type, (parts, *dims), (math.prod(dims), *strides))
