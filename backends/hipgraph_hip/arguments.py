@@ -9,6 +9,8 @@ from hipgraph.data_types import Number
 from hipgraph.tensor import Tensor
 from hipgraph_hip.memory import Array, round_up
 
+MOST_ARGUMENT_BYTES = 4096
+"""What every driver takes for one launch."""
 TENSOR_MAP_BYTES = 128
 TENSOR_MAP_ALIGNMENT = 64
 

@@ -1,5 +1,6 @@
 """From a program to its kernels: lower, fuse, plan the workspace, schedule. It needs no GPU."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -7,14 +8,16 @@ from typing import TypeAlias
 from hipgraph import layout
 from hipgraph.backend import Placement
 from hipgraph.building.draft import copy_node
+from hipgraph.ops import Node
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
+from hipgraph_hip.arguments import MOST_ARGUMENT_BYTES
 from hipgraph_hip.fusion import storage
 from hipgraph_hip.fusion.fuser import FusionRules, fuse
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates, Kernel
 from hipgraph_hip.lowering.lower import lower
-from hipgraph_hip.memory import VECTOR_BYTES, Array, Buffer, plan_workspace
+from hipgraph_hip.memory import VECTOR_BYTES, Array, Buffer, ceil_div, plan_workspace
 from hipgraph_hip.schedule.scheduler import Scheduler
 
 Chooser: TypeAlias = Callable[[Group, Candidates], Kernel]
@@ -55,16 +58,31 @@ def build(
             arrays[tensor] = Array(Buffer(slot, size, alignment), tensor.data_type, dims, strides)
 
     nodes, rules = lower(program, scheduler.policy.target), FusionRules(fuses, scheduler.packing_order)
-    groups = fuse(nodes, arrays, rules, in_place)
-    if not all(_can_overwrite(groups, arrays[output].buffer, arrays[source].buffer) for output, source in in_place):
-        # Some kernel still reads an input after its output is written, so all read a copy of it.
-        copies = {source: storage.scratch(source, storage.order_of(source)) for _, source in in_place}
-        copying = [copy_node(source, replace(source, is_virtual=True)) for source in copies]
-        ends = {source: arrays[source] for source in copies} | {n.result: copies[n.operands[0]] for n in copying}
-        groups = fuse(copying, ends, rules) + fuse(nodes, arrays | copies, rules)
+    while True:
+        groups = _fuse_in_place(nodes, arrays, rules, in_place)
+        workspace_size = plan_workspace(_scratch_lifetimes(groups))
+        choices = [[functools.cache(each) for each in scheduler.candidates(group)] for group in groups]
+        if rules.most_nodes == 1 or all(first().arguments.size <= MOST_ARGUMENT_BYTES for first, *_ in choices):
+            return Build(groups, [*map(choose, groups, choices)], workspace_size)
+        # Each layout has its own strides in the arguments, and how many there are shows only now.
+        rules = replace(rules, most_nodes=ceil_div(rules.most_nodes, 4))
 
-    workspace_size = plan_workspace(_scratch_lifetimes(groups))
-    return Build(groups, [choose(group, scheduler.candidates(group)) for group in groups], workspace_size)
+
+def _fuse_in_place(
+    nodes: Sequence[Node], arrays: Mapping[Tensor, Array], rules: FusionRules, in_place: Sequence[tuple[Tensor, Tensor]]
+) -> list[Group]:
+    """An input that some kernel would still read after its output is written is first copied to the workspace."""
+    copies: dict[Tensor, Array] = {}
+    while True:
+        pairs = [(output, source) for output, source in in_place if source not in copies]
+        groups = fuse(nodes, {**arrays, **copies}, rules, pairs)
+        spoiled = [x for y, x in pairs if not _can_overwrite(groups, arrays[y].buffer, arrays[x].buffer)]
+        if not spoiled:
+            break
+        copies |= {source: storage.scratch(source, storage.order_of(source)) for source in spoiled}
+    copying = [copy_node(source, replace(source, is_virtual=True)) for source in copies]
+    ends = {source: arrays[source] for source in copies} | {node.result: copies[node.operands[0]] for node in copying}
+    return fuse(copying, ends, rules) + groups
 
 
 def _can_overwrite(groups: Sequence[Group], output: Buffer, source: Buffer) -> bool:

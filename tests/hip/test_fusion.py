@@ -1,8 +1,12 @@
 """What shares a kernel, and what passes through the workspace. The emulator and the GPU check the numbers."""
 
+import random
+
 import pytest
 
 import hipgraph as hg
+from hipgraph.tensor import MOST_DIMS
+from hipgraph_hip.arguments import MOST_ARGUMENT_BYTES
 from tests.hip.building import build, explained
 
 BF16 = hg.DataType.BFLOAT16
@@ -138,6 +142,20 @@ def test_a_very_long_chain_is_cut_into_kernels():
     built = build(g)
     assert max(len(group.nodes) for group in built.groups) <= 200
     assert len(built.kernels) <= 10
+
+
+def test_arguments_fit_a_launch_however_many_layouts_there_are():
+    g, choices = hg.Graph(), random.Random(0)
+    x = g.exp(g.tensor([2] * 16))
+    for _ in range(6):
+        x = x + g.permute(x, choices.sample(range(16), 16))
+    assert max(kernel.arguments.size for kernel in build(g).kernels) <= MOST_ARGUMENT_BYTES
+
+
+def test_a_long_reduction_of_the_greatest_rank_is_not_cut_into_parts():
+    g = hg.Graph()
+    g.reduction(g.tensor([1 << 20, *[1] * (MOST_DIMS - 1)]), mode="add", axes=[0])
+    assert len(build(g).kernels) == 1
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from hipgraph.ops import Node
 from hipgraph.tensor import Tensor
 from hipgraph_hip.fusion.group import Group
 
-# These bound a kernel's compile time, and the size of its arguments.
-_MOST_NODES = 200
+# These bound a kernel's compile time.
+MOST_NODES = 200
 _MOST_ARRAYS = 48
 
 
@@ -31,10 +31,9 @@ class Cone(NamedTuple):
             nodes, arrays, earliest = nodes | cone.nodes, arrays | cone.arrays, max(earliest, cone.earliest)
         return cls(nodes, arrays, earliest)
 
-    @property
-    def is_too_large(self) -> bool:
-        return len(self.nodes) > _MOST_NODES or len(self.arrays) > _MOST_ARRAYS
+    def is_too_large(self, most_nodes: int) -> bool:
+        return len(self.nodes) > most_nodes or len(self.arrays) > _MOST_ARRAYS
 
-    def fits_in(self, group: Group) -> bool:
+    def fits_in(self, group: Group, most_nodes: int) -> bool:
         nodes, arrays = group.nodes.keys() | self.nodes, len(group.loads) + len(self.arrays - group.known.keys())
-        return self.earliest <= group.position and len(nodes) <= _MOST_NODES and arrays <= _MOST_ARRAYS
+        return self.earliest <= group.position and len(nodes) <= most_nodes and arrays <= _MOST_ARRAYS

@@ -14,9 +14,10 @@ from hipgraph.ops import Concat, Convolution, Matmul, Node, Permute, Sdpa, Slice
 from hipgraph.tensor import Tensor
 from hipgraph_hip.fusion import storage
 from hipgraph_hip.fusion.axes import Index, flatten, new_axes, project
-from hipgraph_hip.fusion.cone import Cone
+from hipgraph_hip.fusion.cone import MOST_NODES, Cone
 from hipgraph_hip.fusion.epilogue import Refusal, index_in_epilogue, product_space
 from hipgraph_hip.fusion.group import Fetch, Group, Place, Product, Total
+from hipgraph_hip.fusion.in_place import scattered_in_place
 from hipgraph_hip.fusion.ledger import Ledger, Stored, ViewNeedsCopyError
 from hipgraph_hip.lowering.primitives import Put, Reduce, Step, Take, origin_of, reads
 from hipgraph_hip.memory import Array
@@ -27,6 +28,8 @@ class FusionRules:
     fuses: bool
     packing_order: Callable[[Node, str, Array], Sequence[int] | None]
     """The order of dims, outermost first, in which to copy a product's operand into aligned rows, if that pays."""
+    most_nodes: int = MOST_NODES
+    """In one kernel."""
 
 
 def fuse(
@@ -36,19 +39,20 @@ def fuse(
     in_place: Collection[tuple[Tensor, Tensor]] = (),
 ) -> list[Group]:
     """The groups in running order. `given` has the caller's inputs and outputs."""
+    scattered = scattered_in_place(nodes, given, in_place)
     copied_views: set[Node] = set()
     while True:
         try:
-            return _Fuser(Ledger(given), rules, in_place, copied_views).run(nodes)
+            return _Fuser(Ledger(given), rules, scattered, copied_views).run(nodes)
         except ViewNeedsCopyError as error:
             copied_views.add(error.view)
 
 
 class _Fuser:
     def __init__(
-        self, ledger: Ledger, rules: FusionRules, in_place: Collection[tuple[Tensor, Tensor]], copied_views: set[Node]
+        self, ledger: Ledger, rules: FusionRules, scattered: Mapping[Tensor, Array], copied_views: set[Node]
     ) -> None:
-        self.ledger, self.rules, self.in_place, self.copied_views = ledger, rules, in_place, copied_views
+        self.ledger, self.rules, self.scattered, self.copied_views = ledger, rules, scattered, copied_views
         self.groups: list[Group] = []
         self.cones: dict[Tensor, Cone] = {}
         self.refusals: dict[Node, str] = {}
@@ -86,6 +90,9 @@ class _Fuser:
             case Take() | Slice():
                 self._require_in_memory(node.operands[0])
                 self._postpone(node)
+            case _ if node.result in self.scattered:
+                ready = self.ledger.in_memory[node.operands[0]].ready
+                self._record_written(node.result, self.scattered[node.result], ready)
             case _ if node in self.copied_views:
                 self._add_copied_view(node)
             case _:
@@ -131,8 +138,8 @@ class _Fuser:
     def _same_reduction(self, x: Tensor, op: Reduce) -> tuple[Group, Index] | None:
         """A group that reduces the same rows, and has `x` or can compute it."""
         home, cone = self.ledger.epilogues.get(x), self._cone_of(x)
-        candidates = [(home, home.index_of(x))] if home and Cone.starting_at(x).fits_in(home) else []
-        candidates += [(g, g.frame[1]) for g in self._neighbours(cone) if g.frame[0].dims == x.dims and cone.fits_in(g)]
+        candidates = [(home, home.index_of(x))] if home and self._fits(Cone.starting_at(x), home) else []
+        candidates += [(g, g.frame[1]) for g in self._neighbours(cone) if g.frame[0].dims == x.dims]
         for group, index in candidates if self.rules.fuses and op.parts == 1 else ():
             is_same_space = set(flatten(index)) == set(flatten([group.axes]))
             if is_same_space and set(flatten(index[dim] for dim in op.axes)) == set(flatten([group.reduced])):
@@ -151,7 +158,7 @@ class _Fuser:
 
     def _add_concat(self, node: Node, axis: int) -> None:
         """Each piece is written straight into its place, by whichever kernel computes it."""
-        whole = self.ledger.given.get(node.result) or storage.scratch(node.result, storage.order_of(node.result))
+        whole = self._own_array(node.result)
         offset, ready = whole.offset, 0
         for piece in node.operands:
             copy = self._copy(node, piece, replace(whole, dims=piece.dims, offset=offset))
@@ -161,8 +168,8 @@ class _Fuser:
 
     def _add_put(self, node: Node, op: Put) -> None:
         x, positions, updates = node.operands
-        array = self.ledger.given.get(node.result) or storage.scratch(node.result, storage.order_of(node.result))
-        if (node.result, x) not in self.in_place:
+        array = self.scattered.get(node.result) or self._own_array(node.result)
+        if node.result not in self.scattered:
             self._copy(node, x, array)
         group, index = self._new_group(updates)
         position = self.ledger.compute(group, positions, project(index, positions.dims))
@@ -186,7 +193,7 @@ class _Fuser:
         group = max(hosts, key=lambda host: host.position)
         members = [operand for operand in reads(node) if epilogues.get(operand) is group]
         others = Cone.of(node, (self._cone_of(operand) for operand in reads(node) if operand not in members))
-        if others.fits_in(group):
+        if self._fits(others, group):
             index = index_in_epilogue(group, node, members)
         else:
             is_late = others.earliest > group.position
@@ -204,7 +211,7 @@ class _Fuser:
         self.cones[node.result] = Cone.starting_at(node.result, group.position + 1)
 
     def _postpone(self, node: Node) -> None:
-        if Cone.of(node, map(self._cone_of, reads(node))).is_too_large:
+        if Cone.of(node, map(self._cone_of, reads(node))).is_too_large(self.rules.most_nodes):
             self.refusals[node] = "it starts from memory, because one kernel for all would be too large"
             for operand in reads(node):
                 if not operand.is_scalar:
@@ -225,7 +232,13 @@ class _Fuser:
     def _cone_of(self, tensor: Tensor) -> Cone:
         return self.cones.get(tensor) or Cone.starting_at(tensor)
 
+    def _fits(self, cone: Cone, group: Group) -> bool:
+        return cone.fits_in(group, self.rules.most_nodes)
+
     # Putting tensors in memory
+
+    def _own_array(self, tensor: Tensor) -> Array:
+        return self.ledger.given.get(tensor) or storage.scratch(tensor, storage.order_of(tensor))
 
     def _require_in_memory(self, tensor: Tensor) -> None:
         """For a user that can only load it."""
@@ -275,14 +288,15 @@ class _Fuser:
             is_covered = layout.broadcast([frame.dims, tensor.dims]) == frame.dims
             # A product or a reduction has no registers to spare for more arrays.
             is_cheap = not (group.product or group.reduced) or cone.arrays <= group.known.keys()
-            if is_covered and is_cheap and cone.fits_in(group):
+            if is_covered and is_cheap:
                 return group, project(index, tensor.dims)
         return self._new_group(tensor)
 
     def _neighbours(self, cone: Cone) -> list[Group]:
+        """The groups that have one of its arrays, and can compute it."""
         last_seen = self.ledger.last_seen
         groups = {last_seen[array] for array in cone.arrays if array in last_seen and self.rules.fuses}
-        return sorted(groups, key=lambda group: group.position)
+        return sorted((group for group in groups if self._fits(cone, group)), key=lambda group: group.position)
 
     def _new_group(self, frame: Tensor) -> tuple[Group, Index]:
         index = tuple(new_axes(dim) for dim in frame.dims)

@@ -1,0 +1,38 @@
+"""Finding the scatters that can write straight into the caller's array, which then is never copied."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from hipgraph import layout
+from hipgraph.ops import Node, Reshape
+from hipgraph.tensor import Tensor
+from hipgraph_hip.lowering.primitives import Put, reads
+from hipgraph_hip.memory import Array
+
+
+def scattered_in_place(
+    nodes: Sequence[Node], given: Mapping[Tensor, Array], in_place: Collection[tuple[Tensor, Tensor]]
+) -> dict[Tensor, Array]:
+    """Where only scatters and reshapes lead from an input to the output over it, the array of each result."""
+    producers = {node.result: node for node in nodes}
+    read_counts = Counter(tensor for node in nodes for tensor in reads(node))
+    arrays: dict[Tensor, Array] = {}
+    for output, source in in_place:
+        chain, start = [], output
+        while start in producers and isinstance(producers[start].op, Put | Reshape):
+            chain.append(start)
+            start = producers[start].operands[0]
+        puts = [number for number, tensor in enumerate(chain) if isinstance(producers[tensor].op, Put)]
+        if start is not source or not puts:
+            continue
+        chain, array = chain[: puts[-1] + 1], given[output]
+        views = {
+            tensor: replace(array, dims=tensor.dims, strides=strides)
+            for tensor in chain[1:]
+            if tensor not in given and (strides := layout.reshaped(array.dims, array.strides, tensor.dims))
+        }
+        # What a later scatter writes over may have no other reader.
+        if len(views) == len(chain) - 1 and all(read_counts[tensor] == 1 for tensor in chain[puts[0] + 1 :]):
+            arrays |= {output: array, **views}
+    return arrays
