@@ -12,9 +12,9 @@ Index: TypeAlias = tuple[int | slice, ...]
 _BLOCK_BYTES = 128 << 10
 
 
-def blocks(dims: Dims, element_size: int) -> Iterator[Index]:
+def blocks(dims: Dims, element_size: int, block_size: int = _BLOCK_BYTES) -> Iterator[Index]:
     """Indices that cover an array once, in row-major order. Each selects an array of rank 1 or more."""
-    room, axis = _BLOCK_BYTES // element_size, len(dims) - 1
+    room, axis = max(1, block_size // element_size), len(dims) - 1
     while axis and dims[axis] <= room:
         room //= dims[axis]
         axis -= 1

@@ -59,8 +59,8 @@ def padding_value(op: Pooling, x: Array) -> float:
 def _reduced(op: Pooling, x: Array, combine: np.ufunc, fill: float) -> Array:
     for axis in range(len(op.window)):
         first, *rest = _taps(op, x, axis, fill)
-        x = first.copy(order="K")
-        for tap in rest:
+        x = combine(first, rest[0]) if rest else first.copy(order="K")
+        for tap in rest[1:]:
             combine(x, tap, out=x)
     return x
 

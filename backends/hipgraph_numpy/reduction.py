@@ -1,18 +1,19 @@
 """The definition of each reduction mode and of the running sum, for arrays in the type of the arithmetic."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from hipgraph.ops import ReductionMode as Mode
+from hipgraph_numpy.blocks import blocks
 from hipgraph_numpy.conversion import Array
 
 Axes: TypeAlias = tuple[int, ...]
 
 _FAN_IN = 16
-_SLAB_BYTES = 512 << 10
+_SLAB_BYTES = 512 << 10  # larger than a pointwise block, since a tree sum costs more to start
 
 
 def reduce(mode: Mode, x: Array, axes: Axes) -> Array:
@@ -57,23 +58,31 @@ def mean_square(x: Array, axes: Axes) -> Array:
 
 
 def total_of_squares(x: Array, axes: Axes) -> Array:
-    """Where the axes allow it, a slab of rows at a time, so that the squares stay in cache."""
-    first = min(axes, default=0)
-    if first == 0 or not x.flags.c_contiguous:
-        return total(np.square(x), axes)
-    rows, row_axes = x.reshape(-1, *x.shape[first:]), tuple(axis - first + 1 for axis in axes)
-    height = max(1, _SLAB_BYTES // rows[0].nbytes)
-    slabs = (rows[start : start + height] for start in range(0, len(rows), height))
-    totals = np.concatenate([total(np.square(slab), row_axes) for slab in slabs])
-    return totals.reshape(*x.shape[:first], *totals.shape[1:])
+    totals = np.empty([1 if axis in axes else dim for axis, dim in enumerate(x.shape)], x.dtype)
+    for slab in _slabs(x, axes):
+        totals[slab] = total(np.square(x[slab]), axes)
+    return totals
 
 
 def cumsum(x: Array, axis: int) -> Array:
-    return np.cumsum(x, axis, _widest(x)).astype(x.dtype, copy=False)
+    sums = np.empty_like(x)
+    for slab in _slabs(x, (axis,)):
+        sums[slab] = np.cumsum(x[slab], axis, _widest(x))
+    return sums
 
 
 def term_count(x: Array, axes: Axes) -> int:
     return math.prod(x.shape[axis] for axis in axes)
+
+
+def _slabs(x: Array, axes: Axes) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut the axes before `axes`, so that temporaries stay in cache. Each keeps the rank of `x`."""
+    first = min(axes, default=0)
+    if first == 0 or not x.flags.c_contiguous:
+        yield ()
+        return
+    for index in blocks(x.shape[:first], x.itemsize * math.prod(x.shape[first:]), _SLAB_BYTES):
+        yield tuple(part if isinstance(part, slice) else slice(part, part + 1) for part in index)
 
 
 def _widest(x: Array) -> np.dtype[np.generic]:
@@ -97,6 +106,6 @@ def _tree_sum(x: Array, axis: int) -> Array:
     width = x.shape[axis] // _FAN_IN
     if width < 2:
         return np.asarray(x.sum(axis, x.dtype, keepdims=True))
-    slabs, rest = np.split(x, [_FAN_IN * width], axis)
-    partial_sums = slabs.reshape(*x.shape[:axis], _FAN_IN, width, *x.shape[axis + 1 :]).sum(axis, x.dtype)
+    whole, rest = np.split(x, [_FAN_IN * width], axis)
+    partial_sums = whole.reshape(*x.shape[:axis], _FAN_IN, width, *x.shape[axis + 1 :]).sum(axis, x.dtype)
     return np.asarray(_tree_sum(partial_sums, axis) + rest.sum(axis, x.dtype, keepdims=True))

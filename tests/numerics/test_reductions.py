@@ -132,3 +132,15 @@ class TestAgreement:
         assert agrees(hg.Graph.softmax, x, result)
         assert not agrees(hg.Graph.softmax, x, np.where(result < 1e-12, 0, result))
         assert not agrees(hg.Graph.softmax, x, result * np.float32(1.0001))
+
+
+@pytest.mark.parametrize("dims", [(3, 70, 2500), (2, 2, 140_000)])
+def test_sums_of_squares_and_running_sums_of_many_slabs(dims):
+    x = np.random.default_rng(0).integers(-3, 4, dims).astype(np.float32)
+    g = hg.Graph()
+    t = g.tensor_like(x)
+    g.output(g.reduction(t, mode="norm2", axes=2))
+    g.output(g.cumsum(t, 2))
+    norms, sums = g.compile("cpu")(x)
+    np.testing.assert_array_equal(norms, np.sqrt(np.square(x).sum(2, keepdims=True)))
+    np.testing.assert_array_equal(sums, x.cumsum(2))
