@@ -1,6 +1,5 @@
 """Which kernels a convolution gets on Hopper. They are written and compiled here, and tests/gpu runs them."""
 
-import importlib.util
 
 import pytest
 
@@ -10,7 +9,7 @@ from hipgraph_hip.policy import Policy
 from hipgraph_hip.schedule.scheduler import Scheduler
 from hipgraph_hip.target import Target
 from tests.convolutions import AWKWARD, LAYOUTS, WIDE, images
-from tests.tools import require, sample
+from tests.tools import sample
 
 HOPPER = Target.named("sm_90a")
 
@@ -34,7 +33,6 @@ def test_the_copy_engine_walks_exactly_the_output_positions(name):
 @pytest.mark.parametrize("result_order", sample(LAYOUTS, usually=["channels_first"]))
 @pytest.mark.parametrize("name", sample(["line", "same", "volume"], usually=["same"]))
 def test_the_hopper_loop_compiles(nvrtc, name, result_order):
-    require(importlib.util.find_spec("cuda"), "the extra hipgraph[nvidia] is not installed")
     (kernel,) = build(WIDE[name](result_order=result_order)).kernels
     assert kernel.method.startswith("Hopper convolution loop")
     assert nvrtc.compile_with_usage(kernel.source, HOPPER)[1].spills == 0
