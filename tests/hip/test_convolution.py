@@ -1,6 +1,5 @@
 """Which kernels a convolution gets on Hopper. They are written and compiled here, and tests/gpu runs them."""
 
-
 import pytest
 
 import hipgraph as hg

@@ -106,6 +106,14 @@ def test_a_norm_reads_its_input_once():
     assert "IS_RESIDENT = true" in built.kernels[0].source
 
 
+def test_a_norm_after_a_matmul_takes_one_array_from_it():
+    def normed(g):
+        return [g.rmsnorm(linear(g, g.tensor([512, 256], BF16), 1024) + g.tensor([512, 1024], BF16), g.tensor([1024]))]
+
+    matmul, norm = build(graph_of(normed)).groups
+    assert (len(matmul.stores), len(norm.loads)) == (1, 2)
+
+
 @pytest.mark.parametrize(
     ("dims", "axes"),
     [([1 << 20, 3], [1]), ([2, 1 << 20], [1]), ([1 << 16, 64], [0]), ([4096, 4096], [0]), ([2048, 2048], [0, 1])],

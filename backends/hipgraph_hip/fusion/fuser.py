@@ -56,12 +56,15 @@ class _Fuser:
         self.groups: list[Group] = []
         self.cones: dict[Tensor, Cone] = {}
         self.refusals: dict[Node, str] = {}
+        self.reducing: set[Node] = set()
+        """The program's nodes that have a reduction among their steps."""
 
     def run(self, nodes: Sequence[Node]) -> list[Group]:
         given = self.ledger.given
         results = [result for node in nodes for result in node.outputs.values()]
         for tensor in given.keys() - set(results):
             self.ledger.in_memory[tensor] = Stored(given[tensor], 0)
+        self.reducing = {origin_of(node) for node in nodes if isinstance(node.op, Reduce)}
         for node in nodes:
             self._add(node)
         # Largest first, so that smaller outputs find a kernel to share.
@@ -191,6 +194,8 @@ class _Fuser:
         if not hosts:
             return False
         group = max(hosts, key=lambda host: host.position)
+        if group.product and origin_of(node) in self.reducing and origin_of(node) is not origin_of(group.product.node):
+            return False  # A norm's squares are cheaper to compute with its sums than to pass through memory.
         members = [operand for operand in reads(node) if epilogues.get(operand) is group]
         others = Cone.of(node, (self._cone_of(operand) for operand in reads(node) if operand not in members))
         if self._fits(others, group):
