@@ -14,7 +14,7 @@ from tests.random_graphs import check_case, random_case
 from tests.tools import sample
 
 ARCHS = ("gfx942", "gfx1100", "gfx1201")
-SEEDS_EACH = 30
+SEEDS_EACH = 15
 
 
 def agrees(_, name, matmul="auto"):

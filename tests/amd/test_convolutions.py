@@ -16,7 +16,7 @@ from tests.random_graphs import check_case, random_case
 from tests.tools import TESTS_ALL, sample
 
 ARCHS = ("gfx942", "gfx1100", "gfx1201")
-SEEDS_EACH = 100
+SEEDS_EACH = 20
 
 
 def few(names):

@@ -88,8 +88,8 @@ KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
   auto b = b_loader(args, tile.batch, first_column);
   Wave wave;
 
-  auto fetch = [&](Index k) { a.fetch<false>(k, args.k), b.fetch<false>(k, args.k), keep_issue_order(); };
-  auto commit = [&](int stage) { a.commit(shared_memory + stage), b.commit(shared_memory + stage + A_BYTES); };
+  auto fetch = [&](Index k) INLINED { a.fetch<false>(k, args.k), b.fetch<false>(k, args.k), keep_issue_order(); };
+  auto commit = [&](int stage) INLINED { a.commit(shared_memory + stage), b.commit(shared_memory + stage + A_BYTES); };
 
   // The last tile of k is the only one that can be partial. Taking it first leaves the loop with no guards.
   const Index last_k = (args.k - 1) / TILE_K * TILE_K;

@@ -5,6 +5,7 @@
 #define KERNEL(threads, blocks_per_processor) \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
 #define KERNEL_ARGUMENT const
+#define INLINED __attribute__((always_inline))  // for a large lambda, whose captures a call would put in scratch
 
 using u8 = unsigned char;
 using u16 = unsigned short;

@@ -4,6 +4,7 @@
 #define KERNEL(threads, blocks_per_processor) \
   extern "C" __global__ void __launch_bounds__(threads, blocks_per_processor)
 #define KERNEL_ARGUMENT const __grid_constant__
+#define INLINED  // NVIDIA's compiler inlines lambdas unasked
 
 using u8 = unsigned char;
 using u16 = unsigned short;
