@@ -1,5 +1,7 @@
 """Matmul graphs that between them reach every part of both loops."""
 
+from unittest import mock
+
 import hipgraph as hg
 from hipgraph_hip.schedule.scheduler import Scheduler
 
@@ -33,15 +35,17 @@ def gated(m, k, n, data_type, layout="nt", batch=()):
     return g
 
 
-def each_candidate(monkeypatch, compile_plan):
-    """A plan for each kernel that the scheduler offers for a graph of one group."""
-    offer, counts = Scheduler.candidates, []
+def each_candidate(compile_plan):
+    """A plan for each kernel that the scheduler offers for a graph of one group, in the order of its preference."""
+    candidates, counts = Scheduler.candidates, []
 
-    def offer_next(scheduler, group):
-        candidates = offer(scheduler, group)
-        counts.append(len(candidates))
-        return candidates[len(counts) - 1 :]
+    def plan(index):
+        def only_one(scheduler, group):
+            counts.append(len(found := candidates(scheduler, group)))
+            return found[index:] or found
 
-    monkeypatch.setattr(Scheduler, "candidates", offer_next)
-    while not counts or len(counts) < counts[0]:
-        yield compile_plan()
+        with mock.patch.object(Scheduler, "candidates", only_one):
+            return compile_plan()
+
+    yield plan(0)
+    yield from map(plan, range(1, counts[0]))

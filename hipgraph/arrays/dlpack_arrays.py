@@ -23,7 +23,7 @@ _DEVICE_TYPES = {"host": 1, "nvidia": 2, "amd": 10}
 _PINNED_OR_MANAGED = {3: "host", 11: "host", 13: "nvidia"}
 _VENDORS = {number: vendor for vendor, number in _DEVICE_TYPES.items()} | _PINNED_OR_MANAGED
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
-_READ_ONLY_FLAG = 1
+_READ_ONLY_FLAG, _IS_COPY_FLAG = 1, 2
 
 
 class _DLTensor(ctypes.Structure):
@@ -57,14 +57,14 @@ _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _contents(capsule: object) -> tuple[_DLTensor, bool]:
-    """The tensor in a capsule, valid while the capsule lives, and whether it may be written."""
+def _contents(capsule: object) -> tuple[_DLTensor, int]:
+    """The tensor in a capsule, valid while the capsule lives, and its flags."""
     name = _capsule_name(capsule)
     address = _capsule_address(capsule, name)
     if name == b"dltensor":
-        return _DLTensor.from_address(address), True
+        return _DLTensor.from_address(address), 0
     versioned = _DLVersioned.from_address(address)
-    return versioned.tensor, not versioned.flags & _READ_ONLY_FLAG
+    return versioned.tensor, versioned.flags
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +89,7 @@ class OwnArray:
         # NumPy makes the capsule and its deleter; only the device and the type need correcting.
         data_type = self.description.data_type
         capsule = self.description.as_numpy(self).view(f"u{data_type.size}").__dlpack__()
-        tensor, _writable = _contents(capsule)
+        tensor, _flags = _contents(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         tensor.family = next(code for code, name in _FAMILIES.items() if str(data_type).startswith(name))
         return capsule
@@ -110,10 +110,12 @@ class DLPackKind(Kind):
 
     @staticmethod
     def _describe_capsule(capsule: object) -> Description:
-        tensor, is_writable = _contents(capsule)
+        tensor, flags = _contents(capsule)
         if tensor.device_type not in _VENDORS:
             raise BindingError(f"the array is on DLPack device type {tensor.device_type}, which no backend uses")
         vendor = _VENDORS[tensor.device_type]
+        if flags & _IS_COPY_FLAG and vendor != "host":
+            raise BindingError("a GPU array must share its own memory, but this one exports a copy")
         family = _FAMILIES.get(tensor.family, f"DLPack type {tensor.family} of ")
         dims = tuple(tensor.shape[: tensor.ndim])
         return Description(
@@ -122,7 +124,7 @@ class DLPackKind(Kind):
             tuple(tensor.strides[: tensor.ndim]) if tensor.strides else layout.row_major(dims),
             element_type(family if family == "bool" else f"{family}{tensor.bits * tensor.lanes}"),
             HOST if vendor == "host" else Location(vendor, tensor.device_id),
-            is_writable,
+            is_writable=not flags & (_READ_ONLY_FLAG | _IS_COPY_FLAG),
         )
 
     def allocator(self, tensor: Tensor, like: Any, device: Device | None) -> Callable[[], tuple[Any, int]]:

@@ -1,12 +1,11 @@
 """The matmuls that the directed tests run and inspect, and the instruction that each target should use for them."""
 
 from typing import NamedTuple
-from unittest import mock
 
 import hipgraph as hg
 from hipgraph import agreement
 from hipgraph.cli.inputs import gather_inputs
-from hipgraph_hip.schedule.scheduler import Scheduler
+from tests.matmuls import each_candidate
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
 
@@ -77,19 +76,7 @@ class Matmul(NamedTuple):
 
 
 def plan_for_each_tile(graph):
-    """For a graph of one kernel, in the order of the scheduler's preference."""
-    candidates, counts = Scheduler.candidates, []
-
-    def plan(index):
-        def only_one(scheduler, group):
-            counts.append(len(found := candidates(scheduler, group)))
-            return [found[index]]
-
-        with mock.patch.object(Scheduler, "candidates", only_one):
-            return graph.compile("amd")
-
-    yield plan(0)
-    yield from map(plan, range(1, counts[0]))
+    return each_candidate(lambda: graph.compile("amd"))
 
 
 def disagreements(graph, plan):

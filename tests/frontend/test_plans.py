@@ -149,6 +149,15 @@ def test_a_dlpack_array_is_an_output_and_its_namespace_makes_the_results(layer):
     assert (result.dtype, result.tolist()) == (torch.bfloat16, Y)
 
 
+def test_an_output_that_exports_a_copy_is_refused(layer):
+    class Copying(Foreign):
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(**options, copy=True)
+
+    with pytest.raises(hg.BindingError, match="read-only"):
+        layer.plan.execute({"x": W, "scale": 2, "y": Copying(empty(2, 2))})
+
+
 def read_only(array):
     array.flags.writeable = False
     return array

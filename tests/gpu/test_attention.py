@@ -20,7 +20,7 @@ def test_attention_agrees_with_the_reference(backend, monkeypatch, name, matmul)
 def test_every_tile_agrees(backend, monkeypatch, name, matmul):
     monkeypatch.setenv("HIPGRAPH_MATMUL", matmul)
     graph, inputs = ATTENTIONS[name].make()
-    for plan in each_candidate(monkeypatch, lambda: graph.compile(backend)):
+    for plan in each_candidate(lambda: graph.compile(backend)):
         assert not disagreements(graph, inputs, plan), plan.explain()
 
 

@@ -43,7 +43,7 @@ def test_every_tile(backend, gpu, monkeypatch, result_order, matmul):
     monkeypatch.setattr(gpu, "target", replace(gpu.target, processors=4))
     options = {"padding": [(1, 2), 1], "stride": [2, 1], "result_order": result_order}
     graph = convolution([5, 72, 19, 13], [264, 72, 3, 2], "float16", **options)
-    for plan in each_candidate(monkeypatch, lambda: graph.compile(backend)):
+    for plan in each_candidate(lambda: graph.compile(backend)):
         assert len(plan.kernels) == 1
         assert_agrees(graph, plan)
 

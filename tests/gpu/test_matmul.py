@@ -22,7 +22,7 @@ def few_processors(backend, monkeypatch):
 def test_every_tile_in_every_layout(backend, monkeypatch, few_processors, make, data_type, layout, matmul):
     monkeypatch.setenv("HIPGRAPH_MATMUL", matmul)
     graph = make(328, 456, 408, data_type, layout, batch=(3,))
-    for plan in each_candidate(monkeypatch, lambda: graph.compile(backend)):
+    for plan in each_candidate(lambda: graph.compile(backend)):
         assert len(plan.kernels) == 1
         assert_agrees(graph, plan)
 
@@ -41,7 +41,7 @@ def test_every_tile_in_every_layout(backend, monkeypatch, few_processors, make, 
 def test_other_types(backend, monkeypatch, layout, data_type, compute, matmul, method):
     monkeypatch.setenv("HIPGRAPH_MATMUL", matmul)
     graph = plain(208, 304, 272, data_type, layout, compute_data_type=compute)
-    for plan in each_candidate(monkeypatch, lambda: graph.compile(backend)):
+    for plan in each_candidate(lambda: graph.compile(backend)):
         assert method in plan.explain()
         assert_agrees(graph, plan)
 

@@ -34,8 +34,8 @@ def test_older_and_newer_chips_take_the_portable_loop(nvrtc, arch):
 
 
 @pytest.mark.parametrize("layout", sample(LAYOUTS, usually=["nn"]))
-def test_every_hopper_tile_keeps_its_registers_and_its_pipeline(nvrtc, monkeypatch, layout):
-    for built in each_candidate(monkeypatch, lambda: build(plain(1024, 1024, 1024, "float16", layout))):
+def test_every_hopper_tile_keeps_its_registers_and_its_pipeline(nvrtc, layout):
+    for built in each_candidate(lambda: build(plain(1024, 1024, 1024, "float16", layout))):
         log = compiled(nvrtc, built.kernels[0], "sm_90a")
         assert "wgmma" in built.kernels[0].method
         assert " 0 bytes spill stores" in log
