@@ -155,7 +155,7 @@ def test_an_output_that_exports_a_copy_is_refused(layer):
             return self.array.__dlpack__(**options, copy=True)
 
     with pytest.raises(hg.BindingError, match="read-only"):
-        layer.plan.execute({"x": W, "scale": 2, "y": Copying(empty(2, 2))})
+        layer.plan.execute({"x": X, "w": W, "scale": 2, "y": Copying(empty(2, 2))})
 
 
 def read_only(array):
