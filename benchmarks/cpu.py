@@ -1,6 +1,6 @@
 """Times the `cpu` backend beside the same NumPy written by hand: `python -m benchmarks.cpu`.
 
-A ratio below 1 means that hipgraph is faster. The hand-written forms work in place wherever NumPy lets them.
+A ratio above 1 means that hipgraph is faster. The hand-written forms work in place wherever NumPy lets them.
 """
 
 import math
@@ -106,7 +106,7 @@ def main() -> None:
     table = Table("workload", "hipgraph, ms", "by hand, ms", "ratio")
     for workload in WORKLOADS:
         ours, theirs = best_times(workload)
-        table.add_row(workload.name, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.1f}", f"{ours / theirs:.2f}")
+        table.add_row(workload.name, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.1f}", f"{theirs / ours:.2f}")
     Console().print(table)
 
 
