@@ -37,7 +37,7 @@ _TILES = [
     Tile(64, 64, True, 1, 0.4),
 ]
 
-# The cost model, in cycles of one multiprocessor, as fitted to an H100.
+# The cost model, in cycles of one multiprocessor, as fitted to an H200.
 _MULTIPLIES_PER_CYCLE = 2048
 _CYCLES_PER_VALUE = 0.04
 _CYCLES_PER_UNSTAGED_ELEMENT = 0.15
