@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hipgraph import layout
-from hipgraph.layout import Strides
-from hipgraph.ops import Node, Slice, View
+from hipgraph.ops import Node, View
 from hipgraph.tensor import Tensor
 from hipgraph_hip.memory import VECTOR_BYTES, WORKSPACE_SLOT, Array, Buffer, round_up
 
@@ -24,7 +23,7 @@ def scratch(tensor: Tensor, order: Sequence[int], *, padded: bool = False) -> Ar
 
 def order_of(tensor: Tensor) -> list[int]:
     """Its dims from the outermost, as its declared strides have them."""
-    strides: Strides = layout.dense_like(tensor.dims, tensor.strides)
+    strides = layout.dense_like(tensor.dims, tensor.strides)
     return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 
@@ -32,9 +31,7 @@ def viewed(node: Node, source: Array) -> Array | None:
     """What the view `node` shows of `source`, if strides can express it."""
     assert isinstance(node.op, View)
     strides = node.op.result_strides(source.dims, source.strides)
-    skipped = node.op.offset(source.strides) if isinstance(node.op, Slice) else 0
-    return (
-        None
-        if strides is None
-        else replace(source, dims=node.result.dims, strides=strides, offset=source.offset + skipped)
-    )
+    if strides is None:
+        return None
+    offset = source.offset + node.op.offset(source.strides)
+    return replace(source, dims=node.result.dims, strides=strides, offset=offset)
