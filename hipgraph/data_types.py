@@ -28,8 +28,12 @@ class DataType(enum.Enum):
     UINT8 = 5
     INT32 = 6
     INT8 = 7
+    FP8_E4M3 = 8
+    FP8_E5M2 = 9
     INT64 = 15
     BOOLEAN = 16
+    FP8_E4M3_FNUZ = 17
+    FP8_E5M2_FNUZ = 18
 
     def __str__(self) -> str:
         return _NAMES[self]
@@ -62,13 +66,21 @@ _NUMPY: dict[DataType, np.dtype[Any]] = {
     DataType.INT8: np.dtype(np.int8),
     DataType.INT64: np.dtype(np.int64),
     DataType.BOOLEAN: np.dtype(np.bool_),
+    DataType.FP8_E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
+    DataType.FP8_E5M2: np.dtype(ml_dtypes.float8_e5m2),
+    DataType.FP8_E4M3_FNUZ: np.dtype(ml_dtypes.float8_e4m3fnuz),
+    DataType.FP8_E5M2_FNUZ: np.dtype(ml_dtypes.float8_e5m2fnuz),
 }
 _NAMES = {data_type: dtype.name for data_type, dtype in _NUMPY.items()}
 _BY_NUMPY: dict[object, DataType] = {
     **{key: data_type for data_type, dtype in _NUMPY.items() for key in (dtype, dtype.type)},
     np.longlong: DataType.INT64,
 }
-_SIGNIFICAND_BITS = {DataType.BFLOAT16: 8, DataType.HALF: 11, DataType.FLOAT: 24, DataType.DOUBLE: 53}
+FP8_TYPES = (DataType.FP8_E4M3, DataType.FP8_E5M2, DataType.FP8_E4M3_FNUZ, DataType.FP8_E5M2_FNUZ)
+_SIGNIFICAND_BITS = {
+    data_type: ml_dtypes.finfo(data_type.numpy).nmant + 1  # type: ignore[no-untyped-call]
+    for data_type in (*FP8_TYPES, DataType.BFLOAT16, DataType.HALF, DataType.FLOAT, DataType.DOUBLE)
+}
 _BY_NAME = {
     **{name: data_type for data_type, name in _NAMES.items()},
     **{data_type.name.lower(): data_type for data_type in DataType},

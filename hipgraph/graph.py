@@ -10,6 +10,8 @@ from hipgraph import arrays, format, habits, layout
 from hipgraph.backend import Options, load_backend, resolve_backend
 from hipgraph.building import arguments
 from hipgraph.building.attention import Attention
+from hipgraph.building.attention_backward import AttentionBackward
+from hipgraph.building.block_scale import BlockScaling
 from hipgraph.building.draft import Draft
 from hipgraph.building.finish import finish, output_strides
 from hipgraph.building.functions import Functions
@@ -17,6 +19,9 @@ from hipgraph.building.movement import Movement
 from hipgraph.building.norms import Norms
 from hipgraph.building.reductions import Reductions
 from hipgraph.building.sliding import SlidingWindows
+from hipgraph.building.sparse import SparseMatmuls
+from hipgraph.building.training import Training
+from hipgraph.building.transform import Transforms
 from hipgraph.data_types import DataTypeLike, as_data_type
 from hipgraph.errors import BackendError, BindingError, GraphError
 from hipgraph.ops import Node
@@ -26,7 +31,19 @@ from hipgraph.program import Header, Program, check_output
 from hipgraph.tensor import Tensor
 
 
-class Graph(Functions, Movement, Norms, Reductions, Attention, SlidingWindows):
+class Graph(
+    Training,
+    AttentionBackward,
+    BlockScaling,
+    SparseMatmuls,
+    Transforms,
+    Functions,
+    Movement,
+    Norms,
+    Reductions,
+    Attention,
+    SlidingWindows,
+):
     """A computation. Each node is checked by the call that adds it, and a call that fails changes nothing.
 
     The three types are the defaults for inputs and floating outputs, floating intermediates, and arithmetic.

@@ -38,6 +38,10 @@ C_TYPES = {
     DataType.INT32: "int",
     DataType.INT64: "i64",
     DataType.BOOLEAN: "boolean",
+    DataType.FP8_E4M3: "e4m3",
+    DataType.FP8_E5M2: "e5m2",
+    DataType.FP8_E4M3_FNUZ: "e4m3_fnuz",
+    DataType.FP8_E5M2_FNUZ: "e5m2_fnuz",
 }
 
 _TEMPLATE = """\
@@ -231,7 +235,7 @@ class _Writer:
 
     def operand(self, value: Value, wanted: DataType) -> str:
         text = self.names[value]
-        if isinstance(value, Apply | Product) and value.data_type in (DataType.HALF, DataType.BFLOAT16):
+        if isinstance(value, Apply | Product) and value.data_type.is_floating and value.data_type.size < 4:
             text = f"rounded<{C_TYPES[value.data_type]}>({text})"
         return text if value_type(wanted) == value_type(value.data_type) else f"{value_type(wanted)}({text})"
 

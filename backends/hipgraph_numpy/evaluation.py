@@ -6,6 +6,8 @@ import numpy as np
 
 from hipgraph.data_types import DataType
 from hipgraph.ops import (
+    BlockScaleDequantize,
+    BlockScaleQuantize,
     BroadcastTo,
     Concat,
     Convolution,
@@ -23,10 +25,14 @@ from hipgraph.ops import (
     Reshape,
     Scatter,
     Sdpa,
+    SdpaBackward,
     Slice,
+    SparseMatmul,
 )
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.attention import attend
+from hipgraph_numpy.attention_backward import attend_backward
+from hipgraph_numpy.block_scale import block_scale
 from hipgraph_numpy.conversion import Array, convert
 from hipgraph_numpy.convolution import convolve
 from hipgraph_numpy.indexing import gather, scatter, sliced
@@ -35,6 +41,7 @@ from hipgraph_numpy.norms import normalise
 from hipgraph_numpy.pointwise import formula
 from hipgraph_numpy.pooling import pool
 from hipgraph_numpy.reduction import cumsum, reduce
+from hipgraph_numpy.sparse import sparse_matmul
 
 
 def evaluate_all(
@@ -44,6 +51,10 @@ def evaluate_all(
     match node.op:
         case Norm():
             by_port = normalise(node, operands, arithmetic, _if_of_type(out, arithmetic))
+        case SdpaBackward():
+            by_port = attend_backward(node, node.by_port(operands), arithmetic)
+        case BlockScaleQuantize() | BlockScaleDequantize():
+            by_port = block_scale(node, node.by_port(operands), arithmetic)
         case Sdpa():
             by_port = attend(node, node.by_port(operands), arithmetic)
         case Pooling():
@@ -76,6 +87,8 @@ def evaluate(node: Node, operands: Sequence[Array], arithmetic: DataType, out: A
             result = cumsum(convert(operands[0], arithmetic), axis)
         case Convolution():
             result = convolve(node, operands[0], operands[1], arithmetic, _if_of_type(out, arithmetic))
+        case SparseMatmul():
+            result = sparse_matmul(node, node.by_port(operands), arithmetic)
         case Matmul():
             result = matmul(operands[0], operands[1], arithmetic, _if_of_type(out, arithmetic))
         case Pointwise(mode=PointwiseMode.GEN_INDEX):

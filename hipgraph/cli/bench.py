@@ -94,8 +94,8 @@ def _byte_count(graph: Graph) -> int:
 def _multiply_adds(node: Node) -> int:
     """Of a matrix product. Attention counts every score, masked or not."""
     match node.op:
-        case Matmul():
-            return node.result.element_count * node.inputs["a"].dims[-1]
+        case Matmul() as op:
+            return node.result.element_count * op.depth(node)
         case Convolution():
             return node.result.element_count * math.prod(node.inputs["w"].dims[1:])
         case Sdpa() as op:

@@ -23,6 +23,8 @@ def random_inputs(graph: Graph, wanted: Sequence[Tensor], seed: int) -> dict[Ten
 
 
 def _draw(tensor: Tensor, role: Role, generator: np.random.Generator) -> NDArray[Any]:
+    if role.choices:
+        return generator.choice(role.choices, tensor.dims)
     if role.step:
         return role.step * np.arange(tensor.element_count).reshape(tensor.dims)
     if tensor.data_type.is_floating and role.floats:

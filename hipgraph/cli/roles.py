@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hipgraph import layout
 from hipgraph.graph import Graph
 from hipgraph.ops import (
+    BlockScaleDequantize,
     Concat,
     Convolution,
     Cumsum,
@@ -21,9 +22,11 @@ from hipgraph.ops import (
     ReductionMode,
     Scatter,
     Sdpa,
+    SparseMatmul,
     View,
 )
 from hipgraph.ops import PointwiseMode as Mode
+from hipgraph.ops.sparse import POSITION_PAIRS
 from hipgraph.tensor import Tensor
 
 
@@ -38,11 +41,14 @@ class Role(NamedTuple):
     """If set, nothing is drawn: the values count up from 0 by this much."""
     distinct: bool = False
     """No value comes twice, if the range has enough."""
+    choices: tuple[int, ...] = ()
+    """If set, the only values."""
 
 
 _ANY = Role(0, (-1.0, 1.0))
 _MASK = Role(2, None, (0, 1))
 _POSITIVE = Role(3, (0.5, 1.5), (1, 4))
+_METADATA = Role(8, None, choices=tuple(high << 4 | low for high in POSITION_PAIRS for low in POSITION_PAIRS))
 _INDEX_PRIORITY = 9
 
 
@@ -100,6 +106,12 @@ def _operand_roles(node: Node, result_role: Role) -> Iterator[tuple[Tensor, Role
     match node.op:
         case View() | Pointwise(mode=Mode.IDENTITY):
             yield node.operands[0], result_role
+        case SparseMatmul() as op:
+            yield node.inputs["metadata"], _METADATA
+            yield node.inputs["b"], _weight(op.depth(node) // 2)
+        case BlockScaleDequantize():
+            yield node.inputs["x"], result_role
+            yield node.inputs["scale"], _POSITIVE
         case Matmul() if result_role is _POSITIVE:
             yield from ((operand, _POSITIVE) for operand in node.operands)
         case Matmul():

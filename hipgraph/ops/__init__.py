@@ -1,6 +1,8 @@
 """The ops: for each, its attributes and the rule for its shapes and types."""
 
 from hipgraph.ops.attention import Sdpa
+from hipgraph.ops.attention_backward import SdpaBackward
+from hipgraph.ops.block_scale import BlockScaleDequantize, BlockScaleQuantize
 from hipgraph.ops.convolution import Convolution
 from hipgraph.ops.elementwise import Elementwise
 from hipgraph.ops.functions import Cos, Pow
@@ -12,6 +14,7 @@ from hipgraph.ops.pointwise import Pointwise
 from hipgraph.ops.pointwise_modes import PointwiseMode
 from hipgraph.ops.pooling import Pooling
 from hipgraph.ops.reduction import Cumsum, Reduction, ReductionMode
+from hipgraph.ops.sparse import SparseMatmul
 from hipgraph.ops.views import BroadcastTo, Permute, Reshape, Slice, View
 
 OPS: tuple[type[Op], ...] = (
@@ -36,6 +39,10 @@ OPS: tuple[type[Op], ...] = (
     BatchnormInference,
     BatchnormInferenceVariance,
     Batchnorm,
+    SparseMatmul,
+    BlockScaleQuantize,
+    BlockScaleDequantize,
+    SdpaBackward,
 )
 
 __all__ = [
@@ -43,6 +50,8 @@ __all__ = [
     "Batchnorm",
     "BatchnormInference",
     "BatchnormInferenceVariance",
+    "BlockScaleDequantize",
+    "BlockScaleQuantize",
     "BroadcastTo",
     "Concat",
     "Convolution",
@@ -67,6 +76,8 @@ __all__ = [
     "Reshape",
     "Scatter",
     "Sdpa",
+    "SdpaBackward",
     "Slice",
+    "SparseMatmul",
     "View",
 ]

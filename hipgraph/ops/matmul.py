@@ -1,6 +1,7 @@
 """Matrix multiplication."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from hipgraph import layout
 from hipgraph.errors import GraphError
@@ -18,7 +19,7 @@ class Matmul(Op):
 
     kind = "matmul"
     table = "MatmulAttributes"
-    input_ports = ("a", "b")
+    input_ports: ClassVar[tuple[str, ...]] = ("a", "b")
     output_ports = ("c",)
 
     def check(self, node: Node) -> None:
@@ -29,6 +30,10 @@ class Matmul(Op):
         check_result_dims(node, dims)
         if not node.compute_data_type.is_floating and (a.data_type.is_floating or b.data_type.is_floating):
             raise GraphError(f"cannot multiply {a!r} by {b!r} in the compute type {node.compute_data_type}")
+
+    def depth(self, node: Node) -> int:
+        """The length k of each sum."""
+        return node.inputs["a"].dims[-1]
 
     @staticmethod
     def result_dims(a: Tensor, b: Tensor) -> Dims:

@@ -66,7 +66,7 @@ def _grow(group: Group, result: Tensor, index: Index) -> Index | Refusal:
     *batch, m, n = node.result.dims
     padded_elements = math.prod(batch) * round_up(m, _LEAST_TILE) * round_up(n, _LEAST_TILE)
     repeats = result.element_count // node.result.element_count
-    multiplies = repeats * padded_elements * node.operands[0].dims[-1]
+    multiplies = repeats * padded_elements * node.op.depth(node)
     if multiplies > max(_FEW_MULTIPLIES, _HIDDEN_MULTIPLIES_PER_ELEMENT * result.element_count):
         return Refusal(f"repeating the matmul for {repeats} broadcast copies would be slower")
     grown = tuple(axes or new_axes(dim) for axes, dim in zip(index, result.dims, strict=True))

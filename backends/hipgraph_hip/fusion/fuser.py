@@ -19,7 +19,7 @@ from hipgraph_hip.fusion.epilogue import Refusal, index_in_epilogue, product_spa
 from hipgraph_hip.fusion.group import Fetch, Group, Place, Product, Total
 from hipgraph_hip.fusion.in_place import scattered_in_place
 from hipgraph_hip.fusion.ledger import Ledger, Stored, ViewNeedsCopyError
-from hipgraph_hip.lowering.primitives import Put, Reduce, Step, Take, origin_of, reads
+from hipgraph_hip.lowering.primitives import ProductPrimitive, Put, Reduce, Step, Take, origin_of, reads
 from hipgraph_hip.memory import Array
 
 
@@ -82,7 +82,7 @@ class _Fuser:
     def _add(self, node: Node) -> None:
         self.ledger.producers[node.result] = node
         match node.op:
-            case Matmul() | Convolution() | Sdpa():
+            case Matmul() | Convolution() | Sdpa() | ProductPrimitive():
                 self._add_product(node)
             case Reduce() as op:
                 self._add_reduction(node, op)

@@ -14,10 +14,27 @@ struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 struct boolean { u8 byte; };
 
+// A floating type of a byte or less. Codes above LARGEST are NaN, or the first of them infinity. An FNUZ type has
+// no infinity, and its only NaN is where -0 would be.
+template <int EXPONENT_BITS, int MANTISSA_BITS, u32 LARGEST_CODE, bool FNUZ>
+struct Minifloat {
+  static constexpr int MANTISSA = MANTISSA_BITS, BIAS = (1 << (EXPONENT_BITS - 1)) - !FNUZ;
+  static constexpr u32 SIGN = 1 << (EXPONENT_BITS + MANTISSA), LARGEST = LARGEST_CODE;
+  static constexpr bool IS_FNUZ = FNUZ, HAS_INFINITY = LARGEST + 2 < SIGN;
+  u8 code;
+};
+using e4m3 = Minifloat<4, 3, 0x7e, false>;
+using e5m2 = Minifloat<5, 2, 0x7b, false>;
+using e4m3_fnuz = Minifloat<4, 3, 0x7f, true>;
+using e5m2_fnuz = Minifloat<5, 2, 0x7f, true>;
+
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 template <class T> constexpr bool is_16_bit = is_same<T, f16> || is_same<T, bf16>;
-template <class T> constexpr bool is_floating = is_16_bit<T> || is_same<T, float> || is_same<T, double>;
+template <class T> constexpr bool is_minifloat = false;
+template <int E, int M, u32 LARGEST, bool FNUZ> constexpr bool is_minifloat<Minifloat<E, M, LARGEST, FNUZ>> = true;
+template <class T> constexpr bool is_narrow = is_16_bit<T> || is_minifloat<T>;
+template <class T> constexpr bool is_floating = is_narrow<T> || is_same<T, float> || is_same<T, double>;
 
 template <bool CONDITION, class Then, class Else> struct Choice { using type = Then; };
 template <class Then, class Else> struct Choice<false, Then, Else> { using type = Else; };
@@ -29,11 +46,12 @@ template <class T> using Bits = Choose<sizeof(T) == 8, u64, u32>;
 
 template <class T> DEVICE constexpr T smaller(T a, T b) { return a < b ? a : b; }
 
+constexpr u32 QUIET_NAN = 0x7fc00000;
 DEVICE float infinity() { return float_of(0x7f800000); }
 
 #ifndef HAS_BF16_PAIR
 DEVICE u32 bf16_pair(float low, float high) {
-  constexpr u32 QUIET_NAN = 0x7fc00000, JUST_UNDER_HALF = 0x7fff;
+  constexpr u32 JUST_UNDER_HALF = 0x7fff;
   auto round = [](float x) { return x != x ? QUIET_NAN : bits_of(x) + JUST_UNDER_HALF + (bits_of(x) >> 16 & 1); };
   return round(low) >> 16 | (round(high) & 0xffff0000);
 }
@@ -45,9 +63,37 @@ DEVICE u32 pair_of(float low, float high) {
   else return bf16_pair(low, high);
 }
 
+constexpr int FLOAT_MANTISSA = 23, FLOAT_BIAS = 127;
+
+DEVICE float power_of_two(int exponent) { return float_of((exponent + FLOAT_BIAS) << FLOAT_MANTISSA); }
+
+// In a float's low exponent bits, a code has its own value but for the bias, even if it is subnormal.
+template <class T>
+DEVICE float float_of_minifloat(u32 code) {
+  const u32 magnitude = code & (T::SIGN - 1);
+  float x = float_of(magnitude << (FLOAT_MANTISSA - T::MANTISSA)) * power_of_two(FLOAT_BIAS - T::BIAS);
+  if (T::HAS_INFINITY && magnitude == T::LARGEST + 1) x = infinity();
+  else if (T::IS_FNUZ ? code == T::SIGN : magnitude > T::LARGEST) x = float_of(QUIET_NAN);
+  return code & T::SIGN ? -x : x;
+}
+
+// Adding a float whose last place is the minifloat's rounds to nearest even, and leaves the significand in its bits.
+template <class T>
+DEVICE u32 minifloat_of(float x) {
+  constexpr int LEAST_EXPONENT = 1 - T::BIAS;
+  const float size = smaller(math::fabs(x), float_of_minifloat<T>(T::LARGEST));
+  const int own = int(bits_of(size) >> FLOAT_MANTISSA) - FLOAT_BIAS;
+  const int exponent = own < LEAST_EXPONENT ? LEAST_EXPONENT : own;
+  const float aligner = power_of_two(exponent + FLOAT_MANTISSA - T::MANTISSA);
+  const u32 magnitude = ((exponent - LEAST_EXPONENT) << T::MANTISSA) + bits_of(size + aligner) - bits_of(aligner);
+  if (x != x) return T::IS_FNUZ ? T::SIGN : T::SIGN - 1;
+  return bits_of(x) >> 31 && (magnitude || !T::IS_FNUZ) ? T::SIGN | magnitude : magnitude;
+}
+
 template <class T>
 DEVICE Value<T> decode(Bits<T> bits) {
   if constexpr (is_same<T, double>) return double_of(bits);
+  else if constexpr (is_minifloat<T>) return float_of_minifloat<T>(bits);
   else if constexpr (is_same<T, float>) return float_of(bits);
   else if constexpr (is_same<T, bf16>) return float_of(bits << 16);
   else if constexpr (is_same<T, f16>) return float_of_f16(bits);
@@ -58,6 +104,7 @@ DEVICE Value<T> decode(Bits<T> bits) {
 template <class T>
 DEVICE Bits<T> encode(Value<T> value) {
   if constexpr (is_16_bit<T>) return pair_of<T>(value, 0.0f);
+  else if constexpr (is_minifloat<T>) return minifloat_of<T>(value);
   else if constexpr (is_floating<T>) return bits_of(value);
   else if constexpr (sizeof(T) == 1) return u8(value);
   else return value;
@@ -80,12 +127,12 @@ DEVICE Value<To> saturate(From x) {
   return x != x ? 0 : whole >= From(PAST_HIGHEST) ? HIGHEST : whole <= From(LOWEST) ? LOWEST : Value<To>(whole);
 }
 
-// A value of the type To. One of 16 bits is not rounded yet: a store rounds two at a time, and any other
+// A value of the type To. A narrow one is not rounded yet: a store rounds it, two at a time if it can, and any other
 // use goes through `rounded`.
 template <class To, class From>
 DEVICE Value<To> convert(From x) {
   if constexpr (is_same<To, boolean>) return x != From(0);
-  else if constexpr (is_16_bit<To> && !is_same<From, float> && !is_same<From, bool>) return round_to_odd(double(x));
+  else if constexpr (is_narrow<To> && !is_same<From, float> && !is_same<From, bool>) return round_to_odd(double(x));
   else if constexpr (is_floating<To>) return Value<To>(x);
   else if constexpr (is_floating<From>) return saturate<To>(x);
   else return To(x);

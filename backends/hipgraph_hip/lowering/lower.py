@@ -6,7 +6,7 @@ from hipgraph import ops
 from hipgraph.ops import Node, Op, Pointwise, PointwiseMode
 from hipgraph.program import Program, with_tensors
 from hipgraph.tensor import Tensor
-from hipgraph_hip.lowering import attention, indexing, norms, reductions, windows
+from hipgraph_hip.lowering import attention, attention_backward, block_scale, indexing, norms, reductions, windows
 from hipgraph_hip.lowering.expansion import Expansion, Rule
 from hipgraph_hip.lowering.primitives import Step, reads
 from hipgraph_hip.target import Target
@@ -24,6 +24,9 @@ _RULES: dict[type[Op], Rule] = {
     ops.Sdpa: attention.attention,
     ops.Convolution: windows.convolution,
     ops.Pooling: windows.pooling,
+    ops.BlockScaleQuantize: block_scale.quantize,
+    ops.BlockScaleDequantize: block_scale.dequantize,
+    ops.SdpaBackward: attention_backward.attention_backward,
 }
 
 

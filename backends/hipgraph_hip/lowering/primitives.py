@@ -22,6 +22,11 @@ class Primitive(Op):
         """Only lowering makes these, from nodes that were checked."""
 
 
+@dataclass(frozen=True)
+class ProductPrimitive(Primitive):
+    """Like a matmul, it reads its operands from memory, has a kernel family of its own and takes an epilogue."""
+
+
 class Combine(enum.Enum):
     """Each value names the struct in kernels/reduce_totals.hip."""
 

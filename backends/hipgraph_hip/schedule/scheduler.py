@@ -28,6 +28,7 @@ class _Family(Protocol):
 
 _PRODUCTS: dict[type[Op], _Family] = {
     ops.Matmul: matmul,
+    ops.SparseMatmul: matmul,
     ops.Convolution: convolution,
     ops.Sdpa: attention,
     SplitSdpa: attention,

@@ -12,6 +12,8 @@ import numpy as np
 
 from hipgraph.agreement import Bounds
 from hipgraph.ops import (
+    BlockScaleDequantize,
+    BlockScaleQuantize,
     Convolution,
     Cos,
     Cumsum,
@@ -23,11 +25,15 @@ from hipgraph.ops import (
     Pow,
     Reduction,
     Sdpa,
+    SdpaBackward,
+    SparseMatmul,
     View,
 )
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.bounds.attention import attention_bounds
+from hipgraph_numpy.bounds.attention_backward import attention_backward_bounds
+from hipgraph_numpy.bounds.block_scale import block_scale_bounds
 from hipgraph_numpy.bounds.convolution import convolution_bounds
 from hipgraph_numpy.bounds.functions import function_bounds
 from hipgraph_numpy.bounds.indexing import indexing_bounds
@@ -36,6 +42,7 @@ from hipgraph_numpy.bounds.norms import without_norms
 from hipgraph_numpy.bounds.pointwise import pointwise_bounds
 from hipgraph_numpy.bounds.pooling import pooling_bounds
 from hipgraph_numpy.bounds.reduction import cumsum_bounds, reduction_bounds
+from hipgraph_numpy.bounds.sparse import sparse_matmul_bounds
 from hipgraph_numpy.bounds.trials import MATRIX_PRODUCTS, Trials, tried
 from hipgraph_numpy.conversion import Array
 from hipgraph_numpy.evaluation import evaluate
@@ -72,6 +79,10 @@ def output_bounds(program: Program, inputs: Sequence[Array], *, tf32: bool) -> l
 
 def _node_bounds(node: Node, operands: Sequence[Bounds], *, tf32: bool, is_coarse: bool) -> dict[Tensor, Bounds]:
     match node.op:
+        case SdpaBackward():
+            by_port = attention_backward_bounds(node, node.by_port(operands), tf32=tf32)
+        case BlockScaleQuantize() | BlockScaleDequantize():
+            by_port = block_scale_bounds(node, node.by_port(operands))
         case Sdpa():
             by_port = attention_bounds(node, node.by_port(operands), tf32=tf32)
         case Pooling():
@@ -86,6 +97,8 @@ def _result_bounds(node: Node, operands: Sequence[Bounds], *, tf32: bool, is_coa
     match node.op:
         case View():
             bounds = operands[0].rearranged(lambda array: evaluate(node, [array], node.arithmetic_type))
+        case SparseMatmul():
+            bounds = sparse_matmul_bounds(node, node.by_port(operands), tf32=tf32)
         case Matmul():
             bounds = matmul_bounds(node, operands[0], operands[1], tf32=tf32)
         case Convolution():

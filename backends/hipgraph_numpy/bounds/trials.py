@@ -93,7 +93,7 @@ def _combines_errors(node: Node) -> bool:
 def _evaluated(node: Node, operands: Sequence[Trials]) -> Array:
     arithmetic, result = reference_arithmetic(node), node.result
     values = np.empty((TRIALS, *result.dims), np.float64 if result.data_type.is_floating else result.data_type.numpy)
-    columns = [x.each(arithmetic if isinstance(node.op, Matmul) else None) for x in operands]
+    columns = [x.each(arithmetic if type(node.op) is Matmul else None) for x in operands]
     for trial, *arrays in zip(values, *columns, strict=True):
         trial[...] = _result(node, arrays, arithmetic)
     return values

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from hipgraph.data_types import DataType, widest_floating
-from hipgraph.ops import Node
+from hipgraph.ops import Matmul, Node, SparseMatmul
 from hipgraph_hip.arguments import Arguments, Content
 from hipgraph_hip.fusion.axes import Axes, AxisStrides, leaves, new_axes
 from hipgraph_hip.fusion.group import Access, Group
@@ -108,13 +108,23 @@ class MatrixGemm(Gemm):
 
     a: Matrix
     b: Matrix
+    metadata: Matrix | None
+    """If set, A is 2:4 sparse, and its own k counts kept values. A sparse b becomes A, as B^T A^T."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether memory holds the node's own operands, so that nothing is done to them on the way."""
+        assert self.group.product
+        return all(self.group.product.arrays[port].data_type is self.node.inputs[port].data_type for port in "ab")
 
     @classmethod
     def of(cls, group: Group) -> MatrixGemm:
         product = group.product
         assert product
         *batch_index, m_axes, n_axes = product.index
-        k = product.arrays["a"].dims[-1]
+        op = product.node.op
+        assert isinstance(op, Matmul)
+        k = op.depth(product.node)
         rows, columns, depth = leaves(m_axes), leaves(n_axes), new_axes(k)
         batch = tuple(axis for axis in leaves(group.axes) if axis not in rows + columns)
 
@@ -124,13 +134,19 @@ class MatrixGemm(Gemm):
             return Access(array, (*(axes if own == dim else axes[: own > 1] for own, dim, axes in sizes), *matrix))
 
         a, b = operand(product.arrays["a"], rows, depth), operand(product.arrays["b"], depth, columns)
-        batch, rows = _fold_batch(batch, rows, a.strides, b.strides)
-        batch, columns = _fold_batch(batch, columns, b.strides, a.strides)
-        if is_stored_by_columns(group, rows):
+        if isinstance(op, SparseMatmul):
+            metadata = [operand(product.arrays["metadata"], *((depth, columns) if op.sparse_b else (rows, depth)))]
+            if op.sparse_b:
+                a, b, rows, columns = b, a, columns, rows
+        else:
+            metadata = []
+        batch, rows = _fold_batch(batch, rows, [each.strides for each in (a, *metadata)], [b.strides])
+        batch, columns = _fold_batch(batch, columns, [b.strides], [each.strides for each in (a, *metadata)])
+        if not metadata and is_stored_by_columns(group, rows):
             a, b, rows, columns = b, a, columns, rows
 
         tables = [each.strides for each in group.strided]
-        batch_spans = coalesce(batch, [*tables, a.strides, b.strides])
+        batch_spans = coalesce(batch, [*tables, *(each.strides for each in (a, b, *metadata))])
         row_spans, column_spans = coalesce(rows, tables), coalesce(columns, tables)
 
         def matrix(access: Access, axes: Axes) -> Matrix:
@@ -140,7 +156,8 @@ class MatrixGemm(Gemm):
             return Matrix(access, own.extent, own.stride(strides), along_k.stride(strides), batch_strides)
 
         space = Space((*batch_spans, *row_spans, *column_spans))
-        return cls(group, product.node, k, space, len(batch_spans), len(row_spans), matrix(a, rows), matrix(b, columns))
+        matrices = matrix(a, rows), matrix(b, columns), matrix(metadata[0], rows) if metadata else None
+        return cls(group, product.node, k, space, len(batch_spans), len(row_spans), *matrices)
 
 
 def is_stored_by_columns(group: Group, rows: Axes) -> bool:
@@ -150,7 +167,7 @@ def is_stored_by_columns(group: Group, rows: Axes) -> bool:
 
 def element_type(node: Node, k: int) -> DataType:
     """The type in which a product's operands are multiplied: the narrowest that loses nothing."""
-    types, arithmetic = {operand.data_type for operand in node.operands}, node.arithmetic_type
+    types, arithmetic = {operand.data_type for operand in node.operands[:2]}, node.arithmetic_type
     cannot_overflow = k <= _MOST_EXACT_INT8_TERMS
     if types == {DataType.INT8} and (arithmetic is DataType.INT32 or cannot_overflow):
         return DataType.INT8
@@ -159,12 +176,14 @@ def element_type(node: Node, k: int) -> DataType:
     return arithmetic
 
 
-def _fold_batch(batch: Axes, own: Axes, strides: AxisStrides, partner: AxisStrides) -> tuple[Axes, Axes]:
+def _fold_batch(
+    batch: Axes, own: Axes, tables: Sequence[AxisStrides], partners: Sequence[AxisStrides]
+) -> tuple[Axes, Axes]:
     """Moves batch axes that only continue an operand's rows into those rows: [B, S, K] @ W is one tall matmul."""
     kept = list(batch)
     for axis in reversed(batch):
-        is_own = strides.get(axis) and not partner.get(axis)
-        if is_own and len(coalesce((axis, *own), [strides])) == 1:
+        is_own = tables[0].get(axis) and not any(partner.get(axis) for partner in partners)
+        if is_own and len(coalesce((axis, *own), tables)) == 1:
             own = (axis, *own)
             kept.remove(axis)
     return tuple(kept), own

@@ -1,0 +1,5 @@
+"""The builder's method for attention's gradients."""
+
+
+class AttentionBackward:
+    pass

@@ -1,0 +1,5 @@
+"""The builder's block-scale methods."""
+
+
+class BlockScaling:
+    pass

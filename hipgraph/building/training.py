@@ -1,0 +1,5 @@
+"""The builder's methods for training."""
+
+
+class Training:
+    pass

@@ -1,0 +1,5 @@
+"""The builder's matrix transform."""
+
+
+class Transforms:
+    pass
