@@ -21,10 +21,15 @@ class SparseMatmuls(Operations):
             op = SparseMatmul(sparse_b=isinstance(a, Tensor))
             pair, dense = (b, a) if op.sparse_b else (a, b)
             if not (isinstance(pair, Sequence) and len(pair) == 2 and isinstance(dense, Tensor)):
-                raise GraphError("exactly one operand must be a (values, metadata) pair of tensors")
+                raise GraphError(
+                    "one operand must be a tensor and the other a (values, metadata) pair of tensors, got "
+                    f"{type(a).__name__} and {type(b).__name__}; declare each array of hipgraph.sparse.compress"
+                )
             values, metadata, dense = map(draft.own, (*pair, dense))
-            given = (dense, values) if op.sparse_b else (values, dense)
-            dims = Matmul.result_dims(*(op.expanded(x) if x is values else x for x in given))
+            op.check_pair(values, metadata)
+            order = -1 if op.sparse_b else 1
+            dims = Matmul.result_dims(*(op.expanded(values), dense)[::order])
+            given = (values, dense)[::order]
             operands = [self._matrix_operand(x, partner, len(dims)) for x, partner in (given, given[::-1])]
             compute = self._compute(options, operands, has_integer_form=True)
             natural = draft.types.natural_result(compute, operands)

@@ -39,14 +39,21 @@ class SparseMatmul(Matmul):
         return -2 if self.sparse_b else -1
 
     def check(self, node: Node) -> None:
-        values, metadata = node.inputs[self.sparse_port], node.inputs["metadata"]
-        kept = values.dims[self.k_axis] if len(values.dims) > 1 else 0
-        if kept % 2 or not kept:
+        self.check_pair(node.inputs[self.sparse_port], node.inputs["metadata"])
+        self.as_dense(node)  # a node is checked when it is made
+
+    def check_pair(self, values: Tensor, metadata: Tensor) -> None:
+        if len(values.dims) < 2:
+            raise GraphError(f"operands need rank 2 or more, got {values!r}; add an axis with g.reshape")
+        kept = values.dims[self.k_axis]
+        if kept % 2:
             raise GraphError(f"a compressed matrix has two values for each {GROUP} along k, got {values!r}")
         wanted = self._with_k(values.dims, -(-kept // GROUP))
         if metadata.data_type is not DataType.UINT8 or metadata.dims != wanted or metadata.is_scalar:
-            raise GraphError(f"the metadata of {values!r} must be uint8 {list(wanted)}, got {metadata!r}")
-        Matmul().check(self.as_dense(node))
+            raise GraphError(
+                f"the metadata of {values!r} must be uint8 {list(wanted)}, got {metadata!r}; "
+                f"as operand {self.sparse_port}, the pair comes from hipgraph.sparse.compress(w, axis={self.k_axis})"
+            )
 
     def arithmetic_type(self, node: Node) -> DataType:
         return self.as_dense(node).arithmetic_type
