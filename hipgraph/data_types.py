@@ -49,7 +49,17 @@ class DataType(enum.Enum):
 
     @property
     def is_floating(self) -> bool:
-        return self in _SIGNIFICAND_BITS
+        return self in _LIMITS
+
+    @property
+    def is_minifloat(self) -> bool:
+        """A floating type of a byte or less. These saturate where the others overflow."""
+        return self.is_floating and self.size == 1
+
+    @property
+    def limits(self) -> np.finfo[Any]:
+        """Of a floating type."""
+        return _LIMITS[self]
 
     @property
     def is_integer(self) -> bool:
@@ -77,9 +87,10 @@ _BY_NUMPY: dict[object, DataType] = {
     np.longlong: DataType.INT64,
 }
 FP8_TYPES = (DataType.FP8_E4M3, DataType.FP8_E5M2, DataType.FP8_E4M3_FNUZ, DataType.FP8_E5M2_FNUZ)
-_SIGNIFICAND_BITS = {
-    data_type: ml_dtypes.finfo(data_type.numpy).nmant + 1  # type: ignore[no-untyped-call]
-    for data_type in (*FP8_TYPES, DataType.BFLOAT16, DataType.HALF, DataType.FLOAT, DataType.DOUBLE)
+_LIMITS: dict[DataType, np.finfo[Any]] = {
+    data_type: ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    for data_type, dtype in _NUMPY.items()
+    if "float" in dtype.name
 }
 _BY_NAME = {
     **{name: data_type for data_type, name in _NAMES.items()},
@@ -104,16 +115,16 @@ def holds(wide: DataType, narrow: DataType) -> bool:
     if wide is narrow or narrow is DataType.BOOLEAN:
         return True
     if wide.is_floating and narrow.is_floating:
-        return wide.size > narrow.size
+        return wide.size > narrow.size and float(wide.limits.max) >= float(narrow.limits.max)
     if wide.is_floating:
-        return _SIGNIFICAND_BITS[wide] >= 8 * narrow.size
+        return wide.limits.nmant + 1 >= 8 * narrow.size
     return narrow.is_integer and wide.is_integer and wide.size > narrow.size
 
 
 def widest_floating(data_types: Iterable[DataType]) -> DataType:
-    """The narrowest floating type that holds all of `data_types`, or else the one that comes closest."""
+    """The narrowest floating type of 16 bits or more that holds all of `data_types`, or else float64."""
     wanted = set(data_types)
-    order = (DataType.HALF, DataType.BFLOAT16, DataType.FLOAT)
+    order = (DataType.BFLOAT16, DataType.HALF, DataType.FLOAT)
     fitting = [wide for wide in order if all(holds(wide, narrow) for narrow in wanted)]
     return fitting[0] if fitting else DataType.DOUBLE
 
@@ -148,11 +159,14 @@ def round_number(value: Number, data_type: DataType) -> Number:
     try:
         value = float(value)
     except OverflowError:
-        return math.inf if value > 0 else -math.inf
-    if data_type is DataType.BFLOAT16 and 0 < abs(value) < 2.0**128:
+        value = math.inf if value > 0 else -math.inf
+    limits = data_type.limits
+    if data_type.is_minifloat and abs(value) > float(limits.max):
+        value = math.copysign(limits.max, value)
+    if data_type.size < 4 and 0 < abs(value) < 2.0**128:
         # ml_dtypes goes through float32, which would round twice.
-        exponent = math.frexp(max(abs(value), 2.0**-126))[1]
-        ulp = math.ldexp(1, exponent - _SIGNIFICAND_BITS[data_type])
+        exponent = math.frexp(max(abs(value), float(limits.smallest_normal)))[1]
+        ulp = math.ldexp(1, exponent - limits.nmant - 1)
         value = math.copysign(round(value / ulp) * ulp, value)
     with np.errstate(over="ignore"):
         return float(data_type.numpy.type(value))

@@ -10,6 +10,7 @@ import numpy as np
 
 from hipgraph.data_types import DataType
 from hipgraph.ops import Elementwise, Pointwise, PointwiseMode
+from hipgraph.ops.pointwise import is_copy
 from hipgraph_hip.arguments import Arguments
 from hipgraph_hip.fusion.axes import Axes
 from hipgraph_hip.fusion.group import (
@@ -221,6 +222,8 @@ class _Writer:
                 return f"offset_of<{self._moving(value)}>({self._strides(value)}, at, i / COLUMNS, i % COLUMNS)"
             case Product(node):
                 return f"convert<{c_type}>({C_TYPES[node.arithmetic_type]}(product[i]))"
+            case Apply(node) if is_copy(node):
+                return self.names[value.operands[0]]
             case Apply():
                 return f"convert<{c_type}>({self._call(value)})"
 

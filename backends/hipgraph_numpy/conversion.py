@@ -1,5 +1,6 @@
 """Conversion between element types, by the rules in docs/numerics.md."""
 
+import functools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +11,12 @@ from hipgraph.data_types import DataType, as_data_type, holds
 Array: TypeAlias = NDArray[Any]
 
 _FLOAT64_INTEGERS = 1 << 53
+_NAN_CODES = {
+    DataType.FP8_E4M3: 0x7F,
+    DataType.FP8_E5M2: 0x7F,
+    DataType.FP8_E4M3_FNUZ: 0x80,
+    DataType.FP8_E5M2_FNUZ: 0x80,
+}
 
 
 def convert(array: Array, data_type: DataType) -> Array:
@@ -17,14 +24,37 @@ def convert(array: Array, data_type: DataType) -> Array:
     if array.dtype == data_type.numpy:
         return array
     source = as_data_type(array.dtype)
+    if source.is_minifloat:
+        return np.asarray(_conversions_from(source, data_type)[array.view(np.uint8)])
     if data_type is DataType.BOOLEAN:
         return np.asarray(array != 0)
     if data_type.is_integer and source.is_floating:
         return _round_to_integer(array, data_type.numpy)
-    if data_type is DataType.BFLOAT16 and not holds(DataType.FLOAT, source):
+    if (data_type is DataType.BFLOAT16 or data_type.is_minifloat) and not holds(DataType.FLOAT, source):
         # ml_dtypes goes through float32, which would round twice.
         array = _float32_rounded_to_odd(_float64_rounded_to_odd(array))
+    if data_type.is_minifloat:
+        bits = array.astype(np.float32, copy=False).view(np.uint32)
+        rounded_to_odd = (bits >> 16).astype(np.uint16) | (bits.astype(np.uint16) != 0)
+        return np.asarray(_codes_of_bfloat16(data_type)[rounded_to_odd]).view(data_type.numpy)
     return array.astype(data_type.numpy)
+
+
+@functools.cache
+def _conversions_from(source: DataType, data_type: DataType) -> Array:
+    """What each code becomes. Looking it up is several times faster than a cast."""
+    with np.errstate(all="ignore"):
+        values = np.arange(256, dtype=np.uint8).view(source.numpy).astype(np.float32)
+        return convert(np.where(np.isnan(values), np.nan, values), data_type)
+
+
+@functools.cache
+def _codes_of_bfloat16(data_type: DataType) -> Array:
+    """ml_dtypes rounds correctly, but it does not saturate, and it keeps the sign of a NaN."""
+    values, largest = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32), float(data_type.limits.max)
+    with np.errstate(all="ignore"):
+        codes = np.clip(values, -largest, largest).astype(data_type.numpy).view(np.uint8)
+    return np.where(np.isnan(values), _NAN_CODES[data_type], codes)
 
 
 def _round_to_integer(array: Array, dtype: np.dtype[Any]) -> Array:

@@ -11,6 +11,7 @@ from hipgraph import layout
 from hipgraph.arrays.numpy_arrays import empty
 from hipgraph.data_types import DataType
 from hipgraph.ops import Elementwise, Node
+from hipgraph.ops.pointwise import is_copy
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.blocks import blocks
 from hipgraph_numpy.conversion import Array, convert
@@ -84,6 +85,7 @@ def _instruction(node: Node, dead: Sequence[Tensor]) -> _Instruction:
     assert isinstance(node.op, Elementwise)
     arithmetic, data_count = node.arithmetic_type, len(node.op.data_operands(node.operands))
     function = formula(node.op, arithmetic)
+    arithmetic = node.result.data_type if is_copy(node) else arithmetic
     operands = [(t, arithmetic if at < data_count else t.data_type) for at, t in enumerate(node.operands)]
     can_store = takes_out(function) and node.result.data_type is arithmetic
     return _Instruction(function, operands, node.result, can_store, dead)

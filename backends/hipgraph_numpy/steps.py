@@ -10,6 +10,7 @@ import numpy as np
 from hipgraph.backend import HostExecutable
 from hipgraph.data_types import DataType
 from hipgraph.ops import Indexing, Node, View
+from hipgraph.ops.pointwise import is_copy
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.conversion import Array
@@ -48,6 +49,8 @@ class WholeArrayStep(Step):
     def run(self, values: Mapping[Tensor, Array], offered: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
         (node,) = self.nodes
         operands = [values[tensor] for tensor in node.operands]
+        if is_copy(node):
+            return {node.result: np.broadcast_to(operands[0], node.result.dims).copy(order="K")}
         return evaluate_all(node, operands, self.arithmetic, offered.get(node.result))
 
     @property

@@ -23,6 +23,13 @@ _DEVICE_TYPES = {"host": 1, "nvidia": 2, "amd": 10}
 _PINNED_OR_MANAGED = {3: "host", 11: "host", 13: "nvidia"}
 _VENDORS = {number: vendor for vendor, number in _DEVICE_TYPES.items()} | _PINNED_OR_MANAGED
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
+_MINIFLOATS = {
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
 _READ_ONLY_FLAG, _IS_COPY_FLAG = 1, 2
 
 
@@ -91,7 +98,7 @@ class OwnArray:
         capsule = self.description.as_numpy(self).view(f"u{data_type.size}").__dlpack__()
         tensor, _flags = _contents(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
-        tensor.family = next(code for code, name in _FAMILIES.items() if str(data_type).startswith(name))
+        tensor.family = _family_of(data_type)
         return capsule
 
 
@@ -116,13 +123,12 @@ class DLPackKind(Kind):
         vendor = _VENDORS[tensor.device_type]
         if flags & _IS_COPY_FLAG and vendor != "host":
             raise BindingError("a GPU array must share its own memory, but this one exports a copy")
-        family = _FAMILIES.get(tensor.family, f"DLPack type {tensor.family} of ")
         dims = tuple(tensor.shape[: tensor.ndim])
         return Description(
             (tensor.data or 0) + tensor.byte_offset,
             dims,
             tuple(tensor.strides[: tensor.ndim]) if tensor.strides else layout.row_major(dims),
-            element_type(family if family == "bool" else f"{family}{tensor.bits * tensor.lanes}"),
+            element_type(_type_name(tensor)),
             HOST if vendor == "host" else Location(vendor, tensor.device_id),
             is_writable=not flags & (_READ_ONLY_FLAG | _IS_COPY_FLAG),
         )
@@ -142,6 +148,20 @@ class DLPackKind(Kind):
         if hasattr(like, "__array_namespace__"):
             return like.__array_namespace__().from_dlpack(result)
         return result if result.device else result.owner
+
+
+def _family_of(data_type: DataType) -> int:
+    if data_type.is_minifloat:
+        return next(code for code, name in _MINIFLOATS.items() if name == str(data_type))
+    return next(code for code, name in _FAMILIES.items() if str(data_type).startswith(name))
+
+
+def _type_name(tensor: _DLTensor) -> str:
+    bits = tensor.bits * tensor.lanes
+    if tensor.family in _MINIFLOATS and bits == 8:
+        return _MINIFLOATS[tensor.family]
+    family = _FAMILIES.get(tensor.family, f"DLPack type {tensor.family} of ")
+    return family if family == "bool" else f"{family}{bits}"
 
 
 def _export(array: Any) -> object:

@@ -92,6 +92,6 @@ class Movement(Operations):
 def _common_type(data_types: Sequence[DataType]) -> DataType:
     """The widest floating type, as in PyTorch, or else the narrowest type that holds them all."""
     if floating := [data_type for data_type in data_types if data_type.is_floating]:
-        return widest_floating(floating)
+        return floating[0] if len(set(floating)) == 1 else widest_floating(floating)
     order = (*data_types, DataType.INT32, DataType.INT64)
     return next(wide for wide in order if all(holds(wide, narrow) for narrow in data_types))

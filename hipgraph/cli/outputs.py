@@ -28,6 +28,7 @@ def summarise(graph: Graph, outputs: Mapping[Tensor, NDArray[Any]]) -> None:
 def _figures(array: NDArray[Any]) -> tuple[str, ...]:
     """The least, mean and greatest of the finite elements, and how many others there are."""
     with np.errstate(all="ignore"):
+        array = array.astype(np.float32) if array.itemsize == 1 else array  # the narrowest types cannot be summed
         finite = array[np.isfinite(array)]
         figures = (finite.min(), finite.mean(dtype=np.float64), finite.max()) if finite.size else (np.nan,) * 3
     others = array.size - finite.size

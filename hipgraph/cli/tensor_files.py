@@ -1,6 +1,7 @@
 """Files of tensor values, which hold their elements in logical row-major order."""
 
 import io
+import re
 import tokenize
 from collections import Counter
 from collections.abc import Mapping
@@ -23,12 +24,17 @@ _SAFETENSORS_TYPES = {
     "F32": DataType.FLOAT,
     "F16": DataType.HALF,
     "BF16": DataType.BFLOAT16,
+    "F8_E4M3": DataType.FP8_E4M3,
+    "F8_E5M2": DataType.FP8_E5M2,
+    "F8_E4M3FNUZ": DataType.FP8_E4M3_FNUZ,
+    "F8_E5M2FNUZ": DataType.FP8_E5M2_FNUZ,
     "I64": DataType.INT64,
     "I32": DataType.INT32,
     "I8": DataType.INT8,
     "U8": DataType.UINT8,
     "BOOL": DataType.BOOLEAN,
 }
+_UNNAMED_BYTE = np.dtype("V1")
 _NO_KEYS = ("", "__metadata__")  # safetensors keeps the second for itself
 
 
@@ -53,6 +59,14 @@ def read_safetensors(path: Path) -> dict[str, Mapping[str, Any]]:
         raise FormatError(f"{str(path)!r} is not a whole safetensors file: {error}") from None
 
 
+def array_for(tensor: Tensor, entry: Mapping[str, Any] | NDArray[Any]) -> NDArray[Any]:
+    """An entry of either kind of file. A .npy file does not name the types of `ml_dtypes`, so they are the tensor's."""
+    array = as_array(entry) if isinstance(entry, Mapping) else entry
+    if array.dtype == _UNNAMED_BYTE and tensor.data_type.is_minifloat:
+        return array.view(tensor.data_type.numpy)
+    return array
+
+
 def as_array(entry: Mapping[str, Any]) -> NDArray[Any]:
     if entry["dtype"] not in _SAFETENSORS_TYPES:
         raise FormatError(f"its type is {entry['dtype']}, and hipgraph has {', '.join(_SAFETENSORS_TYPES)}")
@@ -63,8 +77,10 @@ def as_array(entry: Mapping[str, Any]) -> NDArray[Any]:
 
 
 def read_npy(path: Path) -> NDArray[Any]:
+    # `numpy.save` calls e5m2 a float of one byte, which NumPy then refuses to read.
+    data = re.sub(rb"(?s)\A(.{10,12}\{'descr': '[<|])f1'", rb"\1V1'", files.read(path), count=1)
     try:
-        array: NDArray[Any] = np.lib.format.read_array(io.BytesIO(files.read(path)), allow_pickle=False)
+        array: NDArray[Any] = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     except (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
         raise FormatError(f"{str(path)!r} is not a whole .npy file of numbers: {error}") from None
     if array.dtype == np.dtype("V2"):  # what `numpy.save` makes of bfloat16

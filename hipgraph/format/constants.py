@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from hipgraph.data_types import DataType, Number, round_number
+from hipgraph.data_types import FP8_TYPES, DataType, Number, round_number
 from hipgraph.errors import FormatError
 from hipgraph.format.schema import Variant
 
@@ -19,12 +19,13 @@ _STRUCTS = {
     DataType.INT32: "Int32Value",
     DataType.INT64: "Int64Value",
     DataType.BOOLEAN: "BoolValue",
+    **dict.fromkeys(FP8_TYPES, _RAW_BYTE),
 }
 
 
 def pack(value: Number, data_type: DataType) -> Variant:
     if _STRUCTS[data_type] == _RAW_BYTE:
-        value = np.array(value, data_type.numpy).view(np.uint8).item()
+        value = np.array(with_one_nan(value), data_type.numpy).view(np.uint8).item()
     return Variant(_STRUCTS[data_type], {"value": with_one_nan(value)})
 
 
@@ -33,7 +34,8 @@ def unpack(constant: Variant, data_type: DataType) -> Number:
         raise FormatError(f"a {data_type} value is stored as a {_STRUCTS[data_type]}, got a {constant.type_name}")
     value = constant.record["value"]
     if constant.type_name == _RAW_BYTE:
-        value = np.array(value, np.uint8).view(data_type.numpy).item()
+        held: Number = np.array(value, np.uint8).view(data_type.numpy).item()
+        return held
     return round_number(value, data_type)
 
 

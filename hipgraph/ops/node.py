@@ -117,8 +117,9 @@ def arithmetic_type(node: Node, operand_types: Sequence[DataType], *, has_intege
     types = {node.compute_data_type, *operand_types}
     if has_integer_form and not any(data_type.is_floating for data_type in types):
         return DataType.INT64 if DataType.INT64 in types else DataType.INT32
-    # float32 would change a large integer on its way to an exact result.
-    keeps_integers = not node.result.data_type.is_floating and types & {DataType.INT32, DataType.INT64}
+    # float32 would change a large integer on its way to an exact result. Requantising to a byte needs no such care.
+    is_exact = node.result.data_type in (DataType.BOOLEAN, DataType.INT32, DataType.INT64)
+    keeps_integers = is_exact and types & {DataType.INT32, DataType.INT64}
     return DataType.DOUBLE if DataType.DOUBLE in types or keeps_integers else DataType.FLOAT
 
 

@@ -72,3 +72,9 @@ class Pointwise(Elementwise):
                 raise GraphError(f"{name} cannot be {value}")
             if name == "softplus_beta" and value == 0:
                 raise GraphError("softplus_beta cannot be 0, because the result is divided by it")
+
+
+def is_copy(node: Node) -> bool:
+    """Whether it converts nothing. A copy keeps e5m2's infinity, which a conversion to that type would saturate."""
+    is_identity = isinstance(node.op, Pointwise) and node.op.mode is PointwiseMode.IDENTITY
+    return is_identity and node.operands[0].data_type is node.result.data_type

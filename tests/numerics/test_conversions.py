@@ -1,4 +1,4 @@
-"""Casts between the nine types."""
+"""Casts between the types that hold small whole numbers. test_minifloats.py has the rest."""
 
 import itertools
 import math
@@ -10,6 +10,7 @@ from ml_dtypes import bfloat16
 import hipgraph as hg
 from hipgraph.data_types import round_number
 from tests.numerics.running import HOST_BACKENDS, assert_same, run
+from tests.random_graphs.arrays import PLAIN_TYPES
 
 INF, NAN = math.inf, math.nan
 
@@ -21,7 +22,7 @@ def cast(backend, array, data_type):
 
 
 def test_small_whole_numbers_survive_every_cast(backend):
-    for source, target in itertools.product(hg.DataType, repeat=2):
+    for source, target in itertools.product(PLAIN_TYPES, repeat=2):
         values = [0, 1] if hg.DataType.BOOLEAN in (source, target) else [0, 1, 100, 127]
         found = cast(backend, np.array(values, source.numpy), target)
         assert found.dtype == target.numpy

@@ -13,6 +13,7 @@ from tests.random_graphs.cases import Case, Storage
 
 FLOATS = (DataType.FLOAT, DataType.HALF, DataType.BFLOAT16, DataType.DOUBLE)
 INTEGERS = (DataType.INT8, DataType.UINT8, DataType.INT32, DataType.INT64)
+PLAIN_TYPES = tuple(data_type for data_type in DataType if data_type in (*FLOATS, *INTEGERS, DataType.BOOLEAN))
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Arrays:
         # In the order of FLOATS, INTEGERS.
         weights = (10, 30, 42, 3, 9, 2, 2, 2) if self.has_matmul else (34, 15, 20, 8, 5, 4, 9, 5)
         (self.main_type,) = self.random.choices(FLOATS + INTEGERS, weights)
+        self.types = PLAIN_TYPES
+        """Those that are picked at random. A family may add to them."""
         self.is_regular = self.chance(0.5)
         """Whether sizes are multiples of 8 and most arrays are dense and aligned, as fast paths want them."""
         self.has_extremes = self.chance(0.12)
@@ -114,7 +117,7 @@ class Arrays:
     def any_type(self) -> DataType:
         if self.chance(0.7):
             return self.main_type
-        return self.random.choice((DataType.FLOAT, *DataType) if self.main_type.is_floating else tuple(DataType))
+        return self.random.choice((DataType.FLOAT, *self.types) if self.main_type.is_floating else self.types)
 
     def input(self, dims, data_type: DataType, *, size: float = 1.0, is_matrix: bool = False) -> Value:
         strides = self.strides(dims, may_repeat=True, is_matrix=is_matrix)
@@ -169,7 +172,7 @@ class Arrays:
             tensor = self.graph.output(value.tensor, data_type=source.data_type, strides=strides)
             self.storage[tensor], in_place[tensor] = replace(self.storage[source], tensor=tensor), source
             return
-        data_type = self.random.choice((*FLOATS, DataType.FLOAT, *DataType)) if self.chance(0.3) else None
+        data_type = self.random.choice((*FLOATS, DataType.FLOAT, *self.types)) if self.chance(0.3) else None
         strides = self.strides(value.dims, may_repeat=False) if self.chance(0.4) else None
         self.store(self.graph.output(value.tensor, data_type=data_type, strides=strides), may_repeat=False)
 

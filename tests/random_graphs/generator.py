@@ -38,7 +38,7 @@ class Generator(Arrays):
             index = self.apply(mode, x, axis=axis, size=x.dims[axis])
             return self.apply(Mode.ADD, index, x, size=index.size + x.size)
         if self.chance(0.8 if mode is Mode.IDENTITY else 0.08):
-            options["data_type"] = self.any_type() if self.chance(0.5) else self.random.choice(tuple(DataType))
+            options["data_type"] = self.any_type() if self.chance(0.5) else self.random.choice(self.types)
         if self.chance(0.03):
             options["compute_data_type"] = self.random.choice(FLOATS)
 

@@ -78,6 +78,7 @@ DEVICE float float_of_minifloat(u32 code) {
 }
 
 // Adding a float whose last place is the minifloat's rounds to nearest even, and leaves the significand in its bits.
+// Infinity stays infinity where the type has it, for the sake of copies: `convert` has removed any other.
 template <class T>
 DEVICE u32 minifloat_of(float x) {
   constexpr int LEAST_EXPONENT = 1 - T::BIAS;
@@ -85,8 +86,9 @@ DEVICE u32 minifloat_of(float x) {
   const int own = int(bits_of(size) >> FLOAT_MANTISSA) - FLOAT_BIAS;
   const int exponent = own < LEAST_EXPONENT ? LEAST_EXPONENT : own;
   const float aligner = power_of_two(exponent + FLOAT_MANTISSA - T::MANTISSA);
-  const u32 magnitude = ((exponent - LEAST_EXPONENT) << T::MANTISSA) + bits_of(size + aligner) - bits_of(aligner);
+  u32 magnitude = ((exponent - LEAST_EXPONENT) << T::MANTISSA) + bits_of(size + aligner) - bits_of(aligner);
   if (x != x) return T::IS_FNUZ ? T::SIGN : T::SIGN - 1;
+  if (T::HAS_INFINITY && math::fabs(x) == infinity()) ++magnitude;
   return bits_of(x) >> 31 && (magnitude || !T::IS_FNUZ) ? T::SIGN | magnitude : magnitude;
 }
 
@@ -117,6 +119,11 @@ DEVICE float round_to_odd(double x) {
   return float_of((bits_of(nearest) - (math::fabs(double(nearest)) > math::fabs(x))) | 1);
 }
 
+DEVICE float round_to_odd(int x) {
+  constexpr int EXACT_LIMIT = 1 << 24, SPARE = 0xff;
+  return x > -EXACT_LIMIT && x < EXACT_LIMIT ? x : (x | ((x & SPARE) + SPARE)) & ~SPARE;
+}
+
 // To an integer: half to even, saturating, and 0 for NaN.
 template <class To, class From>
 DEVICE Value<To> saturate(From x) {
@@ -132,7 +139,9 @@ DEVICE Value<To> saturate(From x) {
 template <class To, class From>
 DEVICE Value<To> convert(From x) {
   if constexpr (is_same<To, boolean>) return x != From(0);
-  else if constexpr (is_narrow<To> && !is_same<From, float> && !is_same<From, bool>) return round_to_odd(double(x));
+  else if constexpr (is_narrow<To> && sizeof(From) == 8) return convert<To>(round_to_odd(double(x)));
+  else if constexpr (is_narrow<To> && is_same<From, int>) return round_to_odd(x);
+  else if constexpr (is_same<To, e5m2>) return math::fabs(float(x)) == infinity() ? float_of(bits_of(float(x)) - 1) : x;
   else if constexpr (is_floating<To>) return Value<To>(x);
   else if constexpr (is_floating<From>) return saturate<To>(x);
   else return To(x);

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hipgraph.agreement import Bounds
-from hipgraph.data_types import DataType
+from hipgraph.data_types import FP8_TYPES, DataType
 from hipgraph.ops import Node
 from hipgraph_numpy.blocks import Index
 from hipgraph_numpy.bounds import intervals
@@ -13,6 +13,8 @@ from hipgraph_numpy.conversion import Array
 from hipgraph_numpy.matmul import matmul, product
 
 _TF32_ERROR = 2.0**-10  # of an operand that is truncated to 11 bits
+# An fp8 matrix instruction may align its products and the running sum to the largest of them, and truncate each.
+_FP8_ERROR, _FP8_PRODUCTS_PER_STEP, _FP8_STEPS_PER_PROMOTION = 2.0**-13, 32, 4
 
 
 class _Ball(NamedTuple):
@@ -25,7 +27,8 @@ class _Ball(NamedTuple):
         return np.abs(self.centre) if self.radius is None else np.abs(self.centre) + self.radius
 
 
-def matmul_bounds(node: Node, a: Bounds, b: Bounds, *, tf32: bool) -> Bounds:
+def matmul_bounds(node: Node, a: Bounds, b: Bounds, *, tf32: bool, is_sparse: bool = False) -> Bounds:
+    """With `is_sparse`, the dense form of a 2:4 matmul, whose instructions skip half of the terms."""
     if node.arithmetic_type.is_integer:
         return intervals.converted(_integer_bounds(a, b, node.arithmetic_type), node.result.data_type)
     arithmetic, depth = node.arithmetic_type, a.low.shape[-1]
@@ -41,11 +44,14 @@ def matmul_bounds(node: Node, a: Bounds, b: Bounds, *, tf32: bool) -> Bounds:
     left, right = _ball(a), _ball(b)
     sums, masses = _product(left, right), product(left.reach, right.reach)
     must_be_nan, has_special = _special_values(a, b)
+    is_fp8 = arithmetic is DataType.FLOAT and all(operand.data_type in FP8_TYPES for operand in node.operands)
+    truncation = _fp8_truncation(node, left, right, is_sparse) if is_fp8 else np.broadcast_to(0.0, masses.shape)
+    growth = 1 + error_of_result + is_fp8 * _FP8_ERROR * (_FP8_PRODUCTS_PER_STEP + 2) * _FP8_STEPS_PER_PROMOTION
 
     def bounds_at(index: Index) -> Bounds:
         centre, mass = sums.centre[index], masses[index]
         inherited = 0.0 if sums.radius is None else sums.radius[index]
-        radius = inherited * (1 + error_of_result) + error_of_mass * mass + underflow * (mass > 0)
+        radius = inherited * growth + error_of_mass * mass + underflow * (mass > 0) + truncation[index]
         bounds = intervals.widened(Bounds.exactly(centre), error_of_result, radius)
         # Infinity and NaN in exact operands give one result in any order. An overflow on the way does not.
         is_settled = has_special[index] if sums.radius is None else must_be_nan[index]
@@ -54,6 +60,29 @@ def matmul_bounds(node: Node, a: Bounds, b: Bounds, *, tf32: bool) -> Bounds:
         return intervals.stored(bounds, arithmetic, node.result.data_type)
 
     return intervals.by_blocks(node.result, bounds_at)
+
+
+def _fp8_truncation(node: Node, a: _Ball, b: _Ball, is_sparse: bool) -> Array:
+    """The most that the instructions can drop. It follows the running sums, as their mass would hide a lost tile."""
+    left, right = (np.nan_to_num(x.centre, posinf=0, neginf=0).astype(np.float32) for x in (a, b))
+    left_squares, right_squares = map(_squared_exponent_bound, (a, b), (x.data_type for x in node.operands))
+    step = _FP8_PRODUCTS_PER_STEP * (2 if is_sparse else 1)
+    total, running = (np.zeros(node.result.dims, np.float32) for _ in range(2))
+    for number, start in enumerate(range(0, left.shape[-1], step)):
+        if number % _FP8_STEPS_PER_PROMOTION == 0:
+            running.fill(0)
+        terms = slice(start, start + step)
+        largest_product = np.sqrt(product(left_squares[..., terms], right_squares[..., terms, :]))  # or more
+        total += (_FP8_PRODUCTS_PER_STEP + 1) * np.maximum(largest_product, np.abs(running))
+        running += product(left[..., terms], right[..., terms, :])
+        total += np.abs(running)  # the sum is truncated too
+    return _FP8_ERROR * total
+
+
+def _squared_exponent_bound(x: _Ball, data_type: DataType) -> Array:
+    """A subnormal is aligned by the least normal exponent."""
+    sizes = np.nan_to_num(x.reach, posinf=0).astype(np.float32)
+    return np.square(np.maximum(sizes, (sizes > 0) * np.float32(data_type.limits.smallest_normal)))
 
 
 def _may_sum_in_half(node: Node) -> bool:

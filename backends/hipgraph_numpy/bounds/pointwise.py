@@ -13,6 +13,7 @@ from hipgraph.agreement import Bounds
 from hipgraph.data_types import DataType
 from hipgraph.ops import Node, Pointwise
 from hipgraph.ops import PointwiseMode as Mode
+from hipgraph.ops.pointwise import is_copy
 from hipgraph_numpy.blocks import Index
 from hipgraph_numpy.bounds import intervals
 from hipgraph_numpy.bounds.intervals import converted, image, magnitude, unbounded_where, widened
@@ -69,6 +70,8 @@ def pointwise_bounds(node: Node, operands: Sequence[Bounds], *, is_coarse: bool)
     if op.mode is Mode.GEN_INDEX:
         op, operands = Pointwise(Mode.IDENTITY), [Bounds.exactly(indices(node))]
     stretched = [x.rearranged(functools.partial(np.broadcast_to, shape=result.dims)) for x in operands]
+    if is_copy(node):
+        return stretched[0]
     data_count = len(op.data_operands(operands))
     may_fuse = op.mode is Mode.MUL and result.is_virtual and result.data_type is arithmetic is DataType.FLOAT
 
