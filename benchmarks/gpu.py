@@ -19,9 +19,13 @@ NEARBY = 0.25
 MOST_ALIGNMENT = 64
 
 
+def poison(result: torch.Tensor) -> float:
+    return math.nan if result.is_floating_point() else torch.iinfo(result.dtype).min
+
+
 def check(workload: Workload, graph: hg.Graph, plan: hg.Plan, inputs: list[torch.Tensor]) -> None:
     """Every element of a poisoned output must be within a rounding of a wider type's, plus the noise of its sum."""
-    results = [torch.empty_like(result).fill_(math.nan) for result in as_tuple(plan(*inputs))]
+    results = [torch.empty_like(result).fill_(poison(result)) for result in as_tuple(plan(*inputs))]
     plan.execute(dict(zip((*graph.inputs, *graph.outputs), (*inputs, *results), strict=True)))
     has_attention = any(node.op.title == "sdpa" for node in graph.nodes)
     # In float64, PyTorch would hold all of attention's scores at once.
@@ -32,7 +36,8 @@ def check(workload: Workload, graph: hg.Graph, plan: hg.Plan, inputs: list[torch
         noise = (
             epsilon * exact.abs().amax(-1, keepdim=True) if has_attention else SUM_NOISE[workload.dtype] * exact.std()
         )
-        wrong = int((~((result - exact).abs() <= epsilon * exact.abs() + noise)).sum())
+        tolerance = epsilon * exact.abs() + noise if result.is_floating_point() else 0
+        wrong = int((~((result - exact).abs() <= tolerance)).sum())
         if wrong:
             raise SystemExit(f"{workload.name}: {wrong:,} elements are wrong\n{plan.explain()}")
 
@@ -49,7 +54,7 @@ def nearby(workload: Workload, numbers: random.Random) -> tuple[int, ...]:
 
 
 def measure(workload: Workload, sizes: tuple[int, ...], options: argparse.Namespace) -> list[str]:
-    sets = input_sets(workload.shapes(*sizes), workload.dtype, is_channels_last=workload.is_channels_last)
+    sets = input_sets(lambda: workload.random_inputs(sizes))
     graph = build_graph(workload, sets[0])
     plan = graph.compile(options.backend, autotune=options.autotune)
     check(workload, graph, plan, sets[0])

@@ -16,16 +16,11 @@ PAUSE_SECONDS = 0.02
 Inputs = Sequence[torch.Tensor]
 
 
-def input_sets(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, *, is_channels_last: bool) -> list[Inputs]:
-    """Enough random sets that a call does not find its inputs in the cache."""
-    size = sum(map(math.prod, shapes)) * dtype.itemsize
-    count = min(MOST_INPUT_SETS, int(LEAST_BYTES // size) + 1)
-
-    def random(shape: tuple[int, ...]) -> torch.Tensor:
-        array = torch.randn(shape, dtype=dtype, device="cuda")
-        return array.contiguous(memory_format=torch.channels_last) if is_channels_last and array.ndim == 4 else array
-
-    return [[*map(random, shapes)] for _ in range(count)]
+def input_sets(random_inputs: Callable[[], Inputs]) -> list[Inputs]:
+    """Enough that a call does not find its inputs in the cache."""
+    first = random_inputs()
+    count = min(MOST_INPUT_SETS, int(LEAST_BYTES // sum(array.nbytes for array in first)) + 1)
+    return [first, *(random_inputs() for _ in range(count - 1))]
 
 
 def microseconds(contestants: Mapping[str, Callable[..., object]], sets: Sequence[Inputs]) -> dict[str, float]:
@@ -46,7 +41,8 @@ def microseconds(contestants: Mapping[str, Callable[..., object]], sets: Sequenc
 
 
 def capture(function: Callable[..., object], calls: Sequence[Inputs]) -> torch.cuda.CUDAGraph:
-    function(*calls[0])
+    for inputs in calls:
+        function(*inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for inputs in calls:

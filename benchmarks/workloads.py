@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hipgraph as hg
+from benchmarks import sparsity
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,13 @@ class Workload:
     is_one_call: bool = False
     """Whether those leave nothing to fuse, so that eager PyTorch and Inductor would only repeat them."""
     dtype: torch.dtype = torch.bfloat16
-    is_channels_last: bool = False
+    prepare: Callable[..., list[torch.Tensor]] = lambda *arrays: list(arrays)
+    """From arrays of normal random numbers to the inputs."""
     fixed_sizes: int = 0
     """How many of the last sizes define the workload, as a head size does, and stay in nearby shapes."""
+
+    def random_inputs(self, sizes: tuple[int, ...]) -> list[torch.Tensor]:
+        return self.prepare(*(torch.randn(shape, dtype=self.dtype, device="cuda") for shape in self.shapes(*sizes)))
 
 
 def linear(m, k, n):
@@ -59,6 +64,14 @@ def attention(name, sizes, shapes, first_bar, tuned_bar, *, fixed_sizes=1, causa
 
     libraries = {"cuDNN": only(SDPBackend.CUDNN_ATTENTION), "FlashAttention-2": only(SDPBackend.FLASH_ATTENTION)}
     return Workload(name, sizes, shapes, build, eager, first_bar, tuned_bar, libraries, True, fixed_sizes=fixed_sizes)
+
+
+def as_int8(*arrays):
+    return [(x * 32).clamp(-128, 127).to(torch.int8) for x in arrays]
+
+
+def scaled_mm(x, w, scale):
+    return torch._scaled_mm(x, w.T, scale, scale, out_dtype=torch.bfloat16, use_fast_accum=False)
 
 
 def add_rmsnorm(rmsnorm, x, r, scale):
@@ -142,7 +155,7 @@ WORKLOADS = [
         "transform",
         (8192, 8192),
         lambda m, n: [(m, n), (n, m)],
-        lambda g, a, b: 2 * a + 3 * b.T,
+        lambda g, a, b: g.transform(a, b.T, alpha=2, beta=3),
         lambda a, b: 2 * a + 3 * b.T,
         0.92,
         1.00,
@@ -187,7 +200,43 @@ WORKLOADS = [
         0.60,
         0.90,
         libraries={"cuDNN": lambda x, w, b: torch.cudnn_convolution_relu(x, w, b, (1, 1), (1, 1), (1, 1), 1)},
-        is_channels_last=True,
+        prepare=lambda x, w, b: [*(each.contiguous(memory_format=torch.channels_last) for each in (x, w)), b],
+    ),
+    Workload(
+        "int8",
+        (8192, 8192, 8192),
+        linear,
+        lambda g, x, w: x @ w.T,
+        functional.linear,
+        0.90,
+        1.25,
+        libraries={"cuBLASLt": lambda x, w: torch._int_mm(x, w.T)},
+        is_one_call=True,
+        prepare=as_int8,
+    ),
+    Workload(
+        "fp8",
+        (8192, 8192, 8192),
+        linear,
+        lambda g, x, w, scale: x @ w.T * (scale * scale),
+        lambda x, w, scale: x @ w.T * (scale * scale),
+        0.80,
+        0.95,
+        libraries={"cuBLASLt": scaled_mm},
+        is_one_call=True,
+        prepare=lambda *arrays: [*(x.to(torch.float8_e4m3fn) for x in arrays), torch.full((1,), 0.75, device="cuda")],
+    ),
+    Workload(
+        "sparse",
+        (8192, 8192, 8192),
+        lambda m, k, n: [(m, k // 2), (n, k)],
+        lambda g, values, metadata, w: g.sparse_matmul((values, metadata), w.T),
+        lambda values, metadata, w: sparsity.expanded(values, metadata) @ w.T,
+        0.80,
+        1.00,
+        libraries={"cuSPARSELt": sparsity.with_cusparselt},
+        is_one_call=True,
+        prepare=lambda values, w: [values, sparsity.random_metadata(values), w],
     ),
 ]
 

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -7,13 +5,6 @@ import hipgraph as hg
 from hipgraph.backend import load_backend
 from tests.gpu.tools import assert_agrees
 from tests.matmuls import LAYOUTS, each_candidate, gated, plain
-
-
-@pytest.fixture
-def few_processors(backend, monkeypatch):
-    """Makes each block of the Hopper loop work through several tiles of a small matmul."""
-    gpu = load_backend(backend).runtime.gpu(None)
-    monkeypatch.setattr(gpu, "target", replace(gpu.target, processors=4))
 
 
 @pytest.mark.parametrize("matmul", ["auto", "portable"])

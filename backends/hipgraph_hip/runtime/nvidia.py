@@ -17,6 +17,7 @@ from hipgraph_hip.target import Target
 _MOST_NAME_BYTES = 256
 _MOST_BLOCKS = (1 << 31) - 1
 _PLACEHOLDER_ADDRESS = 1 << 40
+_SWIZZLED_LINE_BYTES = 128
 
 
 def _checked(result: tuple[Any, ...], doing: str) -> Any:
@@ -128,10 +129,13 @@ class NvidiaGpu(Gpu):
         else:
             encode, steps = driver.cuTensorMapEncodeTiled, (1,) * len(tensor_map.dims)
             box = [[*map(driver.cuuint32_t, tensor_map.box)]]
+        size = tensor_map.array.data_type.size
+        types, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
+        is_swizzled = tensor_map.box[0] * size == _SWIZZLED_LINE_BYTES
         encoded = self._call(
             "describe an array to the copy engine",
             encode,
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            types.CU_TENSOR_MAP_DATA_TYPE_UINT16 if size == 2 else types.CU_TENSOR_MAP_DATA_TYPE_UINT8,
             len(tensor_map.dims),
             _PLACEHOLDER_ADDRESS,
             [*map(driver.cuuint64_t, tensor_map.dims)],
@@ -139,7 +143,7 @@ class NvidiaGpu(Gpu):
             *box,
             [*map(driver.cuuint32_t, steps)],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            swizzles.CU_TENSOR_MAP_SWIZZLE_128B if is_swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -21,6 +21,7 @@ LINE_BYTES = 128
 WARPGROUP_THREADS = 128
 BARRIER_BYTES = 512
 _PATCH = (64, 16, 1)
+_TURNED_PATCH = (16, 64, 1)
 
 MOST_COORDINATE = (1 << 31) - (1 << 16)
 MOST_BYTE_STRIDE = (1 << 40) - 1
@@ -96,7 +97,12 @@ class Staging:
         arguments.add("staged", "TensorMap", [each.tensor_map for each in listed])
         arguments.add("staged_batch_strides", "Index", [step for each in listed for step in each.planes])
         inputs = sum(isinstance(access, Load) for access in self.arrays)
-        return {"STAGED_INPUTS": inputs, "STAGED_OUTPUTS": len(self.arrays) - inputs, "UNROLLS_EPILOGUE": self.unrolls}
+        return {
+            "STAGED_INPUTS": inputs,
+            "STAGED_OUTPUTS": len(self.arrays) - inputs,
+            "TURNED": sum((each.tensor_map.box == _TURNED_PATCH) << i for i, each in enumerate(self.arrays.values())),
+            "UNROLLS_EPILOGUE": self.unrolls,
+        }
 
 
 def _staged(product: Tiled, access: Access) -> Mapped | None:
@@ -105,9 +111,10 @@ def _staged(product: Tiled, access: Access) -> Mapped | None:
     rows, columns = _as_one(matrix[: product.row_rank]), _as_one(matrix[product.row_rank :])
     if access.data_type.size != 2 or isinstance(access, Fetch) or not rows or not columns:
         return None
-    # A store writes whole 16-byte pieces, even the last of a row, and it writes from every plane.
-    is_exact = columns[0] * 2 % VECTOR_BYTES == 0 and all(stride or extent == 1 for extent, stride in batch)
-    return mapped(access.array, columns, rows, batch, _PATCH) if is_exact or isinstance(access, Load) else None
+    # A store writes whole 16-byte pieces, even the last of a line, and it writes from every plane.
+    inner, outer, box = (rows, columns, _TURNED_PATCH) if rows[1] == 1 else (columns, rows, _PATCH)
+    is_exact = inner[0] * 2 % VECTOR_BYTES == 0 and all(stride or extent == 1 for extent, stride in batch)
+    return mapped(access.array, inner, outer, batch, box) if is_exact or isinstance(access, Load) else None
 
 
 def _as_one(moves: Sequence[Move]) -> Move | None:

@@ -1,4 +1,4 @@
-// The matmul loop for Hopper, on float16 and bfloat16.
+// The matmul loop for Hopper, on float16, bfloat16, int8 and fp8, dense or 2:4 sparse.
 //
 // A block stays on its multiprocessor and works through tiles. One thread of its first warpgroup, the producer,
 // has the copy engine fill a ring of stages. Two more warpgroups, the consumers, multiply them with `wgmma`.
@@ -6,8 +6,6 @@
 // epilogue runs during the other's math. The CLUSTER blocks of a cluster take tiles one below another, and each
 // fetches a share of their common B for all.
 
-// A stage is the panels of A and then those of B, for 64 k. Each consumer multiplies SLABS panels of A by all of B.
-constexpr int A_PANELS = TILE_M / PANEL, B_PANELS = TILE_N / PANEL, STAGE_BYTES = (A_PANELS + B_PANELS) * PANEL_BYTES;
 using Ring = RingOf<STAGES, STAGE_BYTES>;
 
 constexpr int CONSUMERS = 2, CONSUMERS_PER_TILE = TAKES_TURNS ? 1 : CONSUMERS;
@@ -24,7 +22,7 @@ constexpr int WARP_BARRIERS_OFFSET = RING_BARRIERS_OFFSET + Ring::BARRIER_BYTES;
 struct Schedule {
   const Arguments& args;
   const u32 rank = CLUSTER > 1 ? rank_in_cluster() : 0, first = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER;
-  const int k_stages = (args.k + PANEL - 1) / PANEL;
+  const int k_stages = (args.k + STAGE_K - 1) / STAGE_K;
 
   DEVICE TileIndex tile(u32 position) const {
     TileIndex tile = tile_at(position, args.tile_rows, args.tile_columns);
@@ -33,22 +31,29 @@ struct Schedule {
   }
 };
 
+template <class Panels>  // so that only a sparse A needs `fetch_metadata`
 DEVICE void produce(const Arguments& args, Ring ring) {
   const Schedule schedule{args};
   for (u32 position = schedule.first; position < args.tiles; position += schedule.stride) {
     const TileIndex tile = schedule.tile(position);
     const Panels panels{args, tile.batch};
-    for (int k = 0; k < args.k; k += PANEL, ring.advance()) {
+    for (int k = 0; k < args.k; k += STAGE_K, ring.advance()) {
       ring.empty().wait(ring.parity ^ 1);
       ring.full().arrive_expecting(STAGE_BYTES);
+      const Stage stage{ring.stage()};
       UNROLL for (int i = 0; i < A_PANELS; ++i) {
-        const u32 to = ring.stage() + i * PANEL_BYTES;
-        panels.fetch_a(to, tile.row * TILE_M + i * PANEL, k, ring.full());
+        const int row = tile.row * TILE_M + i * PANEL;
+        panels.fetch_a(stage.a(i), row, k / LAYERS, ring.full());
+        if constexpr (IS_SPARSE) {
+          UNROLL for (int layer = 0; layer < METADATA_LAYERS; ++layer) {
+            panels.fetch_metadata(stage.metadata(layer, i * PANEL), row, k + layer * METADATA_K, ring.full());
+          }
+        }
       }
-      UNROLL for (int i = 0; i < B_PANELS; ++i) {
+      UNROLL for (int i = 0; i < LAYERS * B_PANELS; ++i) {
         if (i % CLUSTER != schedule.rank) continue;
-        const u32 to = ring.stage() + (A_PANELS + i) * PANEL_BYTES;
-        panels.fetch_b(to, tile.column * TILE_N + i * PANEL, k, ring.full());
+        const int layer = i / B_PANELS, panel = i % B_PANELS;
+        panels.fetch_b(stage.b(layer, panel), tile.column * TILE_N + panel * PANEL, k + layer * PANEL_K, ring.full());
       }
     }
   }
@@ -67,18 +72,6 @@ DEVICE void release(Barrier empty, int lane) {
   }
 }
 
-DEVICE void multiply_stage(float (&sums)[SLABS][TILE_N / 2], u32 stage, int first_slab, bool is_first) {
-  warpgroup::begin_multiplies();
-  UNROLL for (int step = 0; step < PANEL / STEP_K; ++step) {
-    const u64 b = descriptor<B_K_MAJOR>(stage + A_PANELS * PANEL_BYTES, step);
-    UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      const u64 a = descriptor<A_K_MAJOR>(stage + (first_slab + slab) * PANEL_BYTES, step);
-      warpgroup::multiply<Element, TILE_N, A_K_MAJOR, B_K_MAJOR>(sums[slab], a, b, step > 0 || !is_first);
-    }
-  }
-  warpgroup::commit_multiplies();
-}
-
 DEVICE void consume(const Arguments& args, Ring ring, int warp) {
   const Schedule schedule{args};
   const int consumer = warp / warpgroup::WARPS, lane = thread_index() % 32;
@@ -86,7 +79,7 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
   constexpr int TURNS = CONSUMERS / CONSUMERS_PER_TILE;
   Epilogue epilogue{args, ring.stages + BUFFERS_OFFSET + warp * WARP_BUFFER_BYTES,
                     {ring.stages + WARP_BARRIERS_OFFSET + warp * Barrier::BYTES}};
-  float sums[SLABS][TILE_N / 2];
+  Accumulator sums[SLABS][TILE_N / 2];
 
   ring.skip(turn * schedule.k_stages);
   const u32 first = schedule.first + turn * schedule.stride;
@@ -96,13 +89,16 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
     epilogue.begin(batch_point(args, tile.batch), row, tile.column * TILE_N);
 
     if (TAKES_TURNS && position != schedule.first) warpgroup::await(FIRST_TURN_BARRIER + consumer);
-    // One stage's multiplies stay in flight while the next are issued.
+    if constexpr (PROMOTES) {
+      UNROLL for (int i = 0; i < SLABS * TILE_N / 2; ++i) sums[i / (TILE_N / 2)][i % (TILE_N / 2)] = 0;
+    }
     Barrier previous;
     _Pragma("unroll 1") for (int i = 0; i < schedule.k_stages; ++i, ring.advance()) {
       ring.full().wait(ring.parity);
-      multiply_stage(sums, ring.stage(), first_slab, i == 0);
-      warpgroup::wait_for_multiplies<1>();
-      if (i > 0) release(previous, lane);
+      Stage{ring.stage()}.multiply(sums, first_slab, i == 0);
+      warpgroup::wait_for_multiplies<OVERLAPS_STAGES>();
+      if (!OVERLAPS_STAGES) release(ring.empty(), lane);
+      else if (i > 0) release(previous, lane);
       previous = ring.empty();
     }
     if constexpr (TAKES_TURNS) {
@@ -110,7 +106,7 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
       ring.skip(schedule.k_stages);
     }
     warpgroup::wait_for_multiplies<0>();
-    release(previous, lane);
+    if (OVERLAPS_STAGES) release(previous, lane);
     UNROLL for (int slab = 0; slab < SLABS; ++slab) warpgroup::settle(sums[slab]);
     epilogue.finish(sums);
   }
@@ -135,7 +131,7 @@ KERNEL(THREADS, 1) __cluster_dims__(CLUSTER) ENTRY(KERNEL_ARGUMENT Arguments arg
 
   if (warp < warpgroup::WARPS) {
     warpgroup::shrink_to<PRODUCER_REGISTERS>();
-    if (thread_index() == 0) produce(args, ring);
+    if (thread_index() == 0) produce<Panels>(args, ring);
   } else {
     warpgroup::grow_to<CONSUMER_REGISTERS>();
     consume(args, ring, warp - warpgroup::WARPS);

@@ -3,8 +3,10 @@
 // A patch is 16 rows of 64 columns, and a lane holds 16 pairs of neighbouring columns in it. Full-sized 16-bit
 // arrays are "staged": the copy engine moves their patches through a buffer that the warp owns, and `ldmatrix`
 // and `stmatrix` translate between that and the pairs. Any other array is read and written pair by pair.
+// Staged array i is "turned", with its columns contiguous, if bit i of TURNED is set.
 
 constexpr int PATCH_ROWS = 16, PATCH_COLUMNS = 64, PATCH_PAIRS = 16, PATCH_BYTES = 2048, PATCH_ROW_BYTES = 128;
+constexpr int PATCH_COLUMN_BYTES = PATCH_BYTES / PATCH_COLUMNS;
 constexpr int PATCHES_ACROSS = TILE_N / PATCH_COLUMNS, PATCHES = SLABS * PATCHES_ACROSS;
 constexpr int STAGED = STAGED_INPUTS + STAGED_OUTPUTS;
 constexpr int WARP_BUFFER_BYTES = STAGED * PATCH_BYTES;
@@ -23,15 +25,21 @@ struct Epilogue {
   DEVICE Index patch_column(int patch) const { return first_column + patch % PATCHES_ACROSS * PATCH_COLUMNS; }
   DEVICE int plane(int array) const { return batch_offset(args.staged_batch_strides + array * BATCH_RANK, batch); }
 
-  // Where this lane's row of the `group`-th four blocks lies in a patch, under the copy engine's 128-byte swizzle.
-  DEVICE u32 block_row(int group) const {
-    return lane % 16 * PATCH_ROW_BYTES + ((2 * group + lane / 16) ^ lane % 8) * 16;
+  static DEVICE bool is_turned(int array) { return TURNED >> array & 1; }
+  DEVICE Index patch_x(int array, int patch) const { return is_turned(array) ? patch_row(patch) : patch_column(patch); }
+  DEVICE Index patch_y(int array, int patch) const { return is_turned(array) ? patch_column(patch) : patch_row(patch); }
+
+  // Where this lane's line of the `group`-th four blocks lies. Rows are under the copy engine's 128-byte swizzle.
+  DEVICE u32 block_line(int array, int group) const {
+    const int column = 16 * group + lane / 16 * 8 + lane % 8;
+    if (is_turned(array)) return buffer(array) + column * PATCH_COLUMN_BYTES + lane / 8 % 2 * 16;
+    return buffer(array) + lane % 16 * PATCH_ROW_BYTES + ((2 * group + lane / 16) ^ lane % 8) * 16;
   }
 
   DEVICE void request_inputs(int patch) const {
     inputs_ready.arrive_expecting(STAGED_INPUTS * PATCH_BYTES);
     UNROLL for (int i = 0; i < STAGED_INPUTS; ++i) {
-      tma::load(buffer(i), args.staged[i], patch_column(patch), patch_row(patch), plane(i), inputs_ready);
+      tma::load(buffer(i), args.staged[i], patch_x(i, patch), patch_y(i, patch), plane(i), inputs_ready);
     }
   }
 
@@ -41,9 +49,9 @@ struct Epilogue {
     if (STAGED_INPUTS > 0 && lane == 0) request_inputs(0);
   }
 
-  DEVICE void finish(const float (&sums)[SLABS][TILE_N / 2]) {
+  DEVICE void finish(const Accumulator (&sums)[SLABS][TILE_N / 2]) {
     _Pragma("unroll (UNROLLS_EPILOGUE ? PATCHES : 1)") for (int patch = 0; patch < PATCHES; ++patch) {
-      float product[2 * PATCH_PAIRS];
+      Accumulator product[2 * PATCH_PAIRS];
       UNROLL for (int p = 0; p < PATCHES; ++p) {
         if (p != patch) continue;  // Registers cannot be indexed at run time.
         UNROLL for (int i = 0; i < 2 * PATCH_PAIRS; ++i) {
@@ -55,7 +63,7 @@ struct Epilogue {
     }
   }
 
-  DEVICE void finish_patch(int patch, const float* product) const {
+  DEVICE void finish_patch(int patch, const Accumulator* product) const {
     // Sums 2i and 2i + 1 are pair i. Pairs alternate between two rows, 8 apart, and then move 8 columns on.
     constexpr int RUNS = 2 * PATCH_PAIRS / WIDTH;
     auto row = [&](int sum) { return patch_row(patch) + lane / 4 + sum / 2 % 2 * 8; };
@@ -81,7 +89,10 @@ struct Epilogue {
   DEVICE void read_inputs(int patch, u32 (*pairs)[PATCH_PAIRS]) const {
     inputs_ready.wait(patches_done % 2);
     UNROLL for (int i = 0; i < STAGED_INPUTS; ++i) {
-      UNROLL for (int group = 0; group < 4; ++group) load_blocks(pairs[i] + 4 * group, buffer(i) + block_row(group));
+      UNROLL for (int group = 0; group < 4; ++group) {
+        if (is_turned(i)) load_blocks<true>(pairs[i] + 4 * group, block_line(i, group));
+        else load_blocks(pairs[i] + 4 * group, block_line(i, group));
+      }
     }
     tma::fence();
     __syncwarp();
@@ -92,13 +103,16 @@ struct Epilogue {
     if (lane == 0) tma::wait_for_stores();
     __syncwarp();
     UNROLL for (int i = STAGED_INPUTS; i < STAGED; ++i) {
-      UNROLL for (int group = 0; group < 4; ++group) store_blocks(pairs[i] + 4 * group, buffer(i) + block_row(group));
+      UNROLL for (int group = 0; group < 4; ++group) {
+        if (is_turned(i)) store_blocks<true>(pairs[i] + 4 * group, block_line(i, group));
+        else store_blocks(pairs[i] + 4 * group, block_line(i, group));
+      }
     }
     tma::fence();
     __syncwarp();
     if (lane != 0) return;
     UNROLL for (int i = STAGED_INPUTS; i < STAGED; ++i) {
-      tma::store(buffer(i), args.staged[i], patch_column(patch), patch_row(patch), plane(i));
+      tma::store(buffer(i), args.staged[i], patch_x(i, patch), patch_y(i, patch), plane(i));
     }
     tma::commit_stores();
   }

@@ -13,4 +13,12 @@ struct Panels {
   DEVICE void fetch_b(u32 to, int column, int k, Barrier done) const {
     fetch_box<CLUSTER>(to, args.b, B_K_MAJOR ? k : column, B_K_MAJOR ? column : k, b_plane, done);
   }
+
+  // A byte describes 8 k. A dense matmul's arguments have no metadata, which is why their type is left open.
+  template <class SparseArguments = Arguments>
+  DEVICE void fetch_metadata(u32 to, int row, int k, Barrier done) const {
+    const SparseArguments& sparse = args;
+    const int plane = batch_offset(sparse.metadata_batch_strides, batch_point(args, batch));
+    fetch_box<1>(to, sparse.metadata, k / 8, row, plane, done);
+  }
 };

@@ -1,11 +1,12 @@
 // The operand tiles of the Hopper loops in shared memory.
 //
-// Everything moves as panels of 64 x 64 elements: 64 lines of 128 bytes, under the copy engine's 128-byte
-// swizzle. A line holds consecutive k if the operand is K_MAJOR, else consecutive rows, and `wgmma` reads either.
+// Everything moves as panels of 64 rows by PANEL_K: 64 lines of 128 bytes, under the copy engine's 128-byte
+// swizzle. A line holds consecutive k if the operand is K_MAJOR, else consecutive rows, which needs a 16-bit type.
 
-constexpr int PANEL = 64, LINE_BYTES = 128, PANEL_BYTES = PANEL * LINE_BYTES, STEP_K = 16;
+constexpr int PANEL = 64, LINE_BYTES = 128, PANEL_BYTES = PANEL * LINE_BYTES;
+constexpr int PANEL_K = LINE_BYTES / sizeof(Element), STEP_K = 32 / sizeof(Element);
 
-// Tells `wgmma` where the `step`-th 16 k of the panels at `address` are. Unless K_MAJOR, each 64 rows lie
+// Tells `wgmma` where the `step`-th STEP_K of the panels at `address` are. Unless K_MAJOR, each 64 rows lie
 // ROWS_APART bytes after the last.
 template <bool K_MAJOR, int ROWS_APART = PANEL_BYTES>
 DEVICE u64 descriptor(u32 address, int step) {

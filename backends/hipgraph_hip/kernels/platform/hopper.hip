@@ -80,16 +80,28 @@ DEVICE void fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"
 
 }  // namespace tma
 
-// Four 8 x 8 blocks of 16-bit elements, between rows of shared memory and the layout of the accumulators.
-DEVICE void load_blocks(u32* pairs, u32 row_address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(row_address) : "memory");
+// Four 8 x 8 blocks of 16-bit elements, between lines of shared memory and the layout of the accumulators.
+// A line holds a row of a block, or if TURNED a column.
+template <bool TURNED = false>
+DEVICE void load_blocks(u32* pairs, u32 line_address) {
+#define LOAD_BLOCKS(turned)                                                                  \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" turned ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(line_address) : "memory")
+  if constexpr (TURNED) LOAD_BLOCKS(".trans");
+  else LOAD_BLOCKS("");
 }
 
-DEVICE void store_blocks(const u32* pairs, u32 row_address) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
-               ::"r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(row_address) : "memory");
+template <bool TURNED = false>
+DEVICE void store_blocks(const u32* pairs, u32 line_address) {
+#define STORE_BLOCKS(turned)                                                                 \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" turned ".shared.b16 [%4], {%0, %1, %2, %3};" \
+               ::"r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(line_address) : "memory")
+  if constexpr (TURNED) STORE_BLOCKS(".trans");
+  else STORE_BLOCKS("");
 }
+
+template <class T>
+DEVICE T read_shared(u32 address) { return *static_cast<const T*>(__cvta_shared_to_generic(address)); }
 
 namespace warpgroup {
 
@@ -117,9 +129,9 @@ DEVICE void settle(float (&sums)[N]) {
   UNROLL for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
-template <int N>
-DEVICE void settle(u32 (&pairs)[N]) {
-  UNROLL for (u32& pair : pairs) asm volatile("" : "+r"(pair)::"memory");
+template <class Word, int N>
+DEVICE void settle(Word (&words)[N]) {
+  UNROLL for (Word& word : words) asm volatile("" : "+r"(word)::"memory");
 }
 
 // The instruction names every accumulator register, so each width is its own statement.
@@ -131,38 +143,79 @@ DEVICE void settle(u32 (&pairs)[N]) {
                     "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define REGISTERS_3 "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
                     "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS(n) SUMS_16(32 * n), SUMS_16(32 * n + 16)
-#define FOR_EACH_WIDTH(FORM)                                                                                        \
-  WITH_TYPES(FORM, 64, REGISTERS_0, "%32", "%33", "%34", "%35", "%36", SUMS(0))                                     \
-  WITH_TYPES(FORM, 128, REGISTERS_0 ", " REGISTERS_1, "%64", "%65", "%66", "%67", "%68", SUMS(0), SUMS(1))          \
-  WITH_TYPES(FORM, 192, REGISTERS_0 ", " REGISTERS_1 ", " REGISTERS_2, "%96", "%97", "%98", "%99", "%100",          \
-             SUMS(0), SUMS(1), SUMS(2))                                                                             \
-  WITH_TYPES(FORM, 256, REGISTERS_0 ", " REGISTERS_1 ", " REGISTERS_2 ", " REGISTERS_3,                             \
-             "%128", "%129", "%130", "%131", "%132", SUMS(0), SUMS(1), SUMS(2), SUMS(3))
-#define WITH_TYPES(FORM, width, ...)                                                                                \
-  if constexpr (N == width && is_same<T, f16>) FORM("m64n" #width "k16.f32.f16.f16", __VA_ARGS__);                  \
-  if constexpr (N == width && is_same<T, bf16>) FORM("m64n" #width "k16.f32.bf16.bf16", __VA_ARGS__);
+#define SUMS_4(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
+#define SUMS_16(c, i) SUMS_4(c, i), SUMS_4(c, i + 4), SUMS_4(c, i + 8), SUMS_4(c, i + 12)
+#define SUMS(c, n) SUMS_16(c, 32 * n), SUMS_16(c, 32 * n + 16)
 
-// 64 x N sums, over 16 k, of the operands that the descriptors `a` and `b` locate in shared memory.
-template <class T, int N, bool A_K_MAJOR, bool B_K_MAJOR>
-DEVICE void multiply(float* sums, u64 a, u64 b, bool accumulate) {
-#define FROM_SHARED(shape, registers, A, B, ADDS, A_TURNED, B_TURNED, ...)                                          \
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async.sync.aligned." shape              \
-               " {" registers "}, " A ", " B ", adds, 1, 1, " A_TURNED ", " B_TURNED "; }"                          \
-               : __VA_ARGS__ : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(!A_K_MAJOR)), "n"(int(!B_K_MAJOR)))
-  FOR_EACH_WIDTH(FROM_SHARED)
+// A FORM gets its own arguments, the width, the sums' registers, the names of the inputs, and the sums as operands.
+#define FOR_EACH_WIDTH(FORM, c, ...)                                                                                \
+  if constexpr (N == 64)                                                                                            \
+    FORM(__VA_ARGS__, "64", REGISTERS_0, "%32", "%33", "%34", "%35", "%36", "%37", "%38", "%39", "%40", SUMS(c, 0)); \
+  if constexpr (N == 128)                                                                                           \
+    FORM(__VA_ARGS__, "128", REGISTERS_0 ", " REGISTERS_1,                                                          \
+         "%64", "%65", "%66", "%67", "%68", "%69", "%70", "%71", "%72", SUMS(c, 0), SUMS(c, 1));                    \
+  if constexpr (N == 192)                                                                                           \
+    FORM(__VA_ARGS__, "192", REGISTERS_0 ", " REGISTERS_1 ", " REGISTERS_2,                                         \
+         "%96", "%97", "%98", "%99", "%100", "%101", "%102", "%103", "%104", SUMS(c, 0), SUMS(c, 1), SUMS(c, 2));   \
+  if constexpr (N == 256)                                                                                           \
+    FORM(__VA_ARGS__, "256", REGISTERS_0 ", " REGISTERS_1 ", " REGISTERS_2 ", " REGISTERS_3,                        \
+         "%128", "%129", "%130", "%131", "%132", "%133", "%134", "%135", "%136",                                    \
+         SUMS(c, 0), SUMS(c, 1), SUMS(c, 2), SUMS(c, 3));
+
+// The constraint "C" pastes one of these into an instruction.
+template <class T> struct Spelling;
+template <> struct Spelling<f16> { static constexpr char TEXT[] = ".f16"; };
+template <> struct Spelling<bf16> { static constexpr char TEXT[] = ".bf16"; };
+template <> struct Spelling<e4m3> { static constexpr char TEXT[] = ".e4m3"; };
+template <> struct Spelling<e5m2> { static constexpr char TEXT[] = ".e5m2"; };
+template <> struct Spelling<i8> { static constexpr char TEXT[] = ".s8"; };
+
+// The instruction's last operands. Only floats have signs to set, and only 16-bit operands can be turned.
+#define NO_OPTIONS(a_turned, b_turned) ""
+#define SIGNS(a_turned, b_turned) ", 1, 1"
+#define SIGNS_AND_TURNS(a_turned, b_turned) ", 1, 1, " a_turned ", " b_turned
+#define DENSE(metadata, selector) ""
+#define SPARSE(metadata, selector) metadata ", " selector ", "
+
+#define FROM_SHARED(variant, PATTERN, k, sum_type, OPTIONS, width, registers,                                       \
+                    A_TYPE, B_TYPE, A, B, ADDS, A_TURNED, B_TURNED, METADATA, SELECTOR, ...)                        \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async" variant ".sync.aligned"          \
+               ".m64n" width "k" k sum_type A_TYPE B_TYPE " {" registers "}, " A ", " B ", "                        \
+               PATTERN(METADATA, SELECTOR) "adds" OPTIONS(A_TURNED, B_TURNED) "; }"                                 \
+               : __VA_ARGS__                                                                                        \
+               : "C"(Spelling<T>::TEXT), "C"(Spelling<U>::TEXT), "l"(a), "l"(b), "r"(int(accumulate)),              \
+                 "n"(int(!A_K_MAJOR)), "n"(int(!B_K_MAJOR)), "r"(metadata), "n"(HALF))
+#define FOR_EACH_TYPE(variant, PATTERN, k_of_16_bits, k_of_8_bits)                                                  \
+  if constexpr (sizeof(T) == 2) {                                                                                   \
+    FOR_EACH_WIDTH(FROM_SHARED, "+f", variant, PATTERN, k_of_16_bits, ".f32", SIGNS_AND_TURNS)                      \
+  } else if constexpr (is_floating<T>) {                                                                            \
+    FOR_EACH_WIDTH(FROM_SHARED, "+f", variant, PATTERN, k_of_8_bits, ".f32", SIGNS)                                 \
+  } else {                                                                                                          \
+    FOR_EACH_WIDTH(FROM_SHARED, "+r", variant, PATTERN, k_of_8_bits, ".s32", NO_OPTIONS)                            \
+  }
+
+// 64 x N sums, over 32 bytes of k, of an A of type T and a B of type U that descriptors locate in shared memory.
+template <class T, int N, bool A_K_MAJOR, bool B_K_MAJOR, class U = T>
+DEVICE void multiply(Value<T>* sums, u64 a, u64 b, bool accumulate) {
+  constexpr int metadata = 0, HALF = 0;
+  FOR_EACH_TYPE("", DENSE, "16", "32")
 }
 
-// The same, adding to the sums, with A held as four pairs in the sums' own layout and a B that is not K_MAJOR.
+// The same with the kept values of a 2:4 sparse A, and so with 64 bytes of B. With 16-bit types, only one HALF of
+// each four lanes supplies `metadata`.
+template <class T, int N, bool A_K_MAJOR, bool B_K_MAJOR, class U, int HALF>
+DEVICE void multiply_sparse(Value<T>* sums, u64 a, u64 b, bool accumulate, u32 metadata) {
+  FOR_EACH_TYPE(".sp", SPARSE, "32", "64")
+}
+
+// Adds to the sums the product of a 16-bit A, held as four pairs in the sums' own layout, and a B that is not K_MAJOR.
 template <class T, int N>
 DEVICE void multiply_held(float* sums, const u32* a, u64 b) {
-#define FROM_REGISTERS(shape, registers, A0, A1, A2, A3, B, ...)                                                    \
-  asm volatile("wgmma.mma_async.sync.aligned." shape " {" registers "}, {" A0 ", " A1 ", " A2 ", " A3 "}, " B       \
-               ", 1, 1, 1, 1;"                                                                                      \
-               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-  FOR_EACH_WIDTH(FROM_REGISTERS)
+#define FROM_REGISTERS(k, width, registers, TYPE, A0, A1, A2, A3, B, spare0, spare1, spare2, ...)                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" width "k" k ".f32" TYPE TYPE " {" registers "},"                 \
+               " {" A0 ", " A1 ", " A2 ", " A3 "}, " B ", 1, 1, 1, 1;"                                              \
+               : __VA_ARGS__ : "C"(Spelling<T>::TEXT), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  FOR_EACH_WIDTH(FROM_REGISTERS, "+f", "16")
 }
 
 }  // namespace warpgroup

@@ -11,6 +11,7 @@ from hipgraph_hip.memory import VECTOR_BYTES, Array, round_up
 from hipgraph_hip.schedule.convolution.implicit_gemm import ImplicitGemm
 from hipgraph_hip.schedule.copy_engine import MOST_BYTE_STRIDE, MOST_COORDINATE, PANEL
 from hipgraph_hip.schedule.matmul.hopper import hopper_candidates
+from hipgraph_hip.schedule.matmul.hopper_tiles import Wgmma
 from hipgraph_hip.target import Target
 
 _LEAST_CHANNELS = 16
@@ -70,7 +71,7 @@ def im2col_candidates(gemm: ImplicitGemm, target: Target) -> Candidates:
         settings={**shared.settings, "A_K_MAJOR": True, "B_K_MAJOR": True},
         fields=[("a", "TensorMap", a), ("b", "TensorMap", b), *shared.fields],
     )
-    return hopper_candidates(gemm, operands, target)
+    return hopper_candidates(gemm, operands, Wgmma(x.data_type, w.data_type), target)
 
 
 def _walk(op: Convolution, taps: tuple[int, ...]) -> Im2col:

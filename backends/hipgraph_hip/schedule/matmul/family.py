@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-from hipgraph.data_types import DataType
-from hipgraph.ops import Node
+from hipgraph.ops import Matmul, Node, SparseMatmul
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
-from hipgraph_hip.schedule import copy_engine
 from hipgraph_hip.schedule.matmul import hopper
 from hipgraph_hip.schedule.matmul.gemm import MatrixGemm
+from hipgraph_hip.schedule.matmul.hopper_tiles import Wgmma
 from hipgraph_hip.schedule.matmul.portable import matrix_loaders, portable_candidates
 
 # Below this, a packing kernel's launch costs more than unaligned loads do. So does its traffic when a matmul
@@ -21,35 +20,35 @@ _LEAST_DIM_WORTH_PACKING = 16
 
 def packing_order(policy: Policy, node: Node, port: str, operand: Array) -> Sequence[int] | None:
     """An operand is copied if that opens the Hopper loop to a matmul that is worth it."""
-    a, b = node.operands
+    op = node.op
+    assert isinstance(op, Matmul)
+    k, rank = op.depth(node), len(operand.dims)
     is_worth_it = (
         policy.uses_hopper
-        and a.data_type is b.data_type
-        and a.data_type in copy_engine.TYPES
-        and node.arithmetic_type is DataType.FLOAT
-        and node.result.element_count * a.dims[-1] >= _LEAST_MULTIPLIES_WORTH_PACKING
-        and min(*a.dims[-2:], *b.dims[-2:]) >= _LEAST_DIM_WORTH_PACKING
+        and Wgmma.of(node)
+        and node.result.element_count * k >= _LEAST_MULTIPLIES_WORTH_PACKING
+        and min(dim for x in node.operands for dim in x.dims[-2:]) >= _LEAST_DIM_WORTH_PACKING
     )
+    if operand.data_type.size == 1:  # which the Hopper loop takes only along k
+        inner = op.k_axis if isinstance(op, SparseMatmul) and port == "metadata" else -1 if port == "a" else -2
+    else:  # so that the copy transposes nothing
+        inner = min((-1, -2), key=lambda dim: abs(operand.strides[dim]))
     moving = [stride for dim, stride in zip(operand.dims, operand.strides, strict=True) if dim > 1]
     run = VECTOR_BYTES // operand.data_type.size
     is_mappable = (
         operand.alignment == VECTOR_BYTES
-        and 1 in operand.strides[-2:]
+        and operand.strides[inner] == 1
         and 0 not in operand.strides[-2:]
         and sum(stride < 0 or stride % run != 0 for stride in moving) == 1
     )
-    if is_mappable or not is_worth_it:
-        return None
-    # The copy runs along the same dim as the operand, so that it transposes nothing.
-    rank = len(operand.dims)
-    return [*range(rank - 2), *sorted((rank - 2, rank - 1), key=lambda dim: -abs(operand.strides[dim]))]
+    return None if is_mappable or not is_worth_it else sorted(range(rank), key=lambda dim: dim == rank + inner)
 
 
 def candidates(policy: Policy, group: Group) -> Candidates:
     gemm, notes = MatrixGemm.of(group), policy.notes
-    if policy.uses_hopper and gemm.element_type in copy_engine.TYPES:
+    if policy.uses_hopper and gemm.element_type.size <= 2:
         obstacle = hopper.why_not_hopper(gemm)
         if not obstacle:
-            return hopper.hopper_candidates(gemm, hopper.matrix_panels(gemm), policy.target)
+            return hopper.matrix_candidates(gemm, policy.target)
         notes += (f"it is not on the Hopper loop, because {obstacle}",)
     return portable_candidates(gemm, matrix_loaders(gemm), policy, notes)
