@@ -22,12 +22,12 @@ def expanded(values: torch.Tensor, metadata: torch.Tensor) -> torch.Tensor:
 
 
 @functools.lru_cache(16)
-def _for_cusparselt(values: torch.Tensor, metadata: torch.Tensor, w: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """Its own compressed form, and the algorithm that its search picks."""
+def _for_cusparselt(values: torch.Tensor, metadata: torch.Tensor, w: torch.Tensor) -> tuple[torch.Tensor, tuple]:
+    """Its own compressed form, and the settings that its search picks."""
     compressed = torch._cslt_compress(expanded(values, metadata))
-    return compressed, torch._cslt_sparse_mm_search(compressed, w.T)
+    return compressed, torch._C._cusparselt.mm_search(compressed, w.T, None, None, None, False)
 
 
 def with_cusparselt(values: torch.Tensor, metadata: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-    compressed, algorithm = _for_cusparselt(values, metadata, w)
-    return torch._cslt_sparse_mm(compressed, w.T, alg_id=algorithm)
+    compressed, (algorithm, split_k, split_k_mode, _) = _for_cusparselt(values, metadata, w)
+    return torch._cslt_sparse_mm(compressed, w.T, alg_id=algorithm, split_k=split_k, split_k_mode=split_k_mode)

@@ -43,6 +43,10 @@ class Device(ABC):
         """Copies after the stream's earlier work, and returns when the copy is done."""
 
     @abstractmethod
+    def is_capturing(self, stream: int) -> bool:
+        """Whether work that is queued on the stream goes into a device graph."""
+
+    @abstractmethod
     def synchronize(self, stream: int) -> None: ...
 
 

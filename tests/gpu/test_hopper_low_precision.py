@@ -82,6 +82,20 @@ def test_sparse_tiles(backend, side, data_type, layout):
     assert_exact(g, backend, arrays, dense["a"], dense["b"], "sparse wgmma")
 
 
+@pytest.mark.parametrize("data_type", ["bfloat16", "int8"])
+def test_bad_metadata_spoils_only_its_own_rows(backend, data_type):
+    a, b = (
+        sparse.prune(whole_numbers(0, (200, 512), data_type, "n"), axis=1),
+        whole_numbers(1, (512, 9), data_type, "t"),
+    )
+    values, metadata = sparse.compress(a, axis=1)
+    metadata[:100] = np.random.default_rng(2).integers(256, size=(100, 64))
+    g = hg.Graph()
+    g.output(g.sparse_matmul([g.tensor_like(values), g.tensor_like(metadata)], g.tensor_like(b)), data_type="float32")
+    result = g.compile(backend)(values, metadata, b)
+    np.testing.assert_array_equal(result[100:], a[100:].astype(np.float32) @ b.astype(np.float32))
+
+
 def test_an_epilogue_whose_arrays_lie_both_ways(backend):
     g = hg.Graph()
     y = g.tensor([328, 128], "bfloat16") @ g.tensor([128, 408], "bfloat16") + g.tensor([408, 328], "bfloat16").T

@@ -53,6 +53,10 @@ class AmdGpu(Gpu):
     def download(self, host_address: int, address: int, size: int, stream: int) -> None:
         self._copy(host_address, address, size, hip().hipMemcpyKind.hipMemcpyDeviceToHost, stream)
 
+    def is_capturing(self, stream: int) -> bool:
+        with self._current():
+            return bool(call("hipStreamIsCapturing", stream))
+
     def synchronize(self, stream: int) -> None:
         with self._current():
             call("hipStreamSynchronize", stream)

@@ -75,6 +75,9 @@ class NvidiaGpu(Gpu):
         self._call("copy from the GPU", self._driver.cuMemcpyDtoHAsync, host_address, address, size, stream)
         self.synchronize(stream)
 
+    def is_capturing(self, stream: int) -> bool:
+        return bool(self._call("ask whether a stream is captured", self._driver.cuStreamIsCapturing, stream))
+
     def synchronize(self, stream: int) -> None:
         self._call("finish the GPU's work", self._driver.cuStreamSynchronize, stream)
 

@@ -111,6 +111,8 @@ def _staged(product: Tiled, access: Access) -> Mapped | None:
     rows, columns = _as_one(matrix[: product.row_rank]), _as_one(matrix[product.row_rank :])
     if access.data_type.size != 2 or isinstance(access, Fetch) or not rows or not columns:
         return None
+    if isinstance(access, Load) and len(access.array.dims) == 1:
+        return None  # A bias only looks full-sized if there is one row, and that should not be another kernel.
     # A store writes whole 16-byte pieces, even the last of a line, and it writes from every plane.
     inner, outer, box = (rows, columns, _TURNED_PATCH) if rows[1] == 1 else (columns, rows, _PATCH)
     is_exact = inner[0] * 2 % VECTOR_BYTES == 0 and all(stride or extent == 1 for extent, stride in batch)

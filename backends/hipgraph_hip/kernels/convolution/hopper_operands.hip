@@ -28,11 +28,10 @@ struct Panels {
   const Arguments& args;
   const Index group;
 
-  // A panel wholly past the last window starts at that one instead. It only reaches results that are never stored.
   template <int SHARERS>
   DEVICE void fetch_windows(u32 to, const TensorMap& map, Index row, int k, Barrier done) const {
     constexpr int MOST_SPATIAL = 3;
-    const Window window = Window::of_row(args, smaller(row, window_count(args) - 1));
+    const Window window = Window::of_row(args, row);
     const Term term = Term::of_k(args, k);
     int corner[MOST_SPATIAL] = {};
     u16 reach[MOST_SPATIAL] = {};

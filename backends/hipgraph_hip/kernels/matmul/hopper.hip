@@ -31,18 +31,27 @@ struct Schedule {
   }
 };
 
+// The copy engine is slow to fill in zeros, so rows past the matrix are not fetched if it can be helped. Whatever the
+// stage has in their place only reaches results that are never stored.
+template <int MOST>
+DEVICE int panels_inside(Index rows) { return rows <= 0 ? 0 : smaller(Index(MOST), (rows + PANEL - 1) / PANEL); }
+
 template <class Panels>  // so that only a sparse A needs `fetch_metadata`
 DEVICE void produce(const Arguments& args, Ring ring) {
   const Schedule schedule{args};
   for (u32 position = schedule.first; position < args.tiles; position += schedule.stride) {
     const TileIndex tile = schedule.tile(position);
     const Panels panels{args, tile.batch};
+    const int first_row = tile.row * TILE_M, first_column = tile.column * TILE_N;
+    const int a_panels = panels_inside<A_PANELS>(args.m - first_row);
+    const int b_panels = panels_inside<B_PANELS>(args.n - first_column);
     for (int k = 0; k < args.k; k += STAGE_K, ring.advance()) {
       ring.empty().wait(ring.parity ^ 1);
-      ring.full().arrive_expecting(STAGE_BYTES);
+      ring.full().arrive_expecting(a_panels * args.a_panel_bytes + LAYERS * b_panels * args.b_panel_bytes);
       const Stage stage{ring.stage()};
       UNROLL for (int i = 0; i < A_PANELS; ++i) {
-        const int row = tile.row * TILE_M + i * PANEL;
+        if (i >= a_panels) break;
+        const int row = first_row + i * PANEL;
         panels.fetch_a(stage.a(i), row, k / LAYERS, ring.full());
         if constexpr (IS_SPARSE) {
           UNROLL for (int layer = 0; layer < METADATA_LAYERS; ++layer) {
@@ -51,9 +60,9 @@ DEVICE void produce(const Arguments& args, Ring ring) {
         }
       }
       UNROLL for (int i = 0; i < LAYERS * B_PANELS; ++i) {
-        if (i % CLUSTER != schedule.rank) continue;
         const int layer = i / B_PANELS, panel = i % B_PANELS;
-        panels.fetch_b(stage.b(layer, panel), tile.column * TILE_N + panel * PANEL, k + layer * PANEL_K, ring.full());
+        if (i % CLUSTER != schedule.rank || panel >= b_panels) continue;
+        panels.fetch_b(stage.b(layer, panel), first_column + panel * PANEL, k + layer * PANEL_K, ring.full());
       }
     }
   }

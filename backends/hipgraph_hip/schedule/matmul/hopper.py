@@ -1,5 +1,6 @@
 """Scheduling a product on the Hopper loop."""
 
+import math
 from functools import partial
 
 from hipgraph_hip.arguments import TensorMap
@@ -28,9 +29,11 @@ def _mapped_operands(gemm: MatrixGemm) -> dict[str, Mapped | None]:
     def panels(matrix: Matrix, k: int, line_bytes: int = LINE_BYTES) -> Mapped | None:
         size = matrix.access.data_type.size
         along_k, along_rows = (k, matrix.k_stride), (matrix.rows, matrix.row_stride)
-        inner, outer = (along_k, along_rows) if matrix.is_k_major or size == 1 else (along_rows, along_k)
         batch = list(zip(gemm.space.extents, matrix.batch_strides, strict=False))
-        return mapped(matrix.access.array, inner, outer, batch, (line_bytes // size, PANEL, 1))
+        if matrix.is_k_major or size == 1:
+            box = (line_bytes // size, min(PANEL, matrix.rows), 1)
+            return mapped(matrix.access.array, along_k, along_rows, batch, box)
+        return mapped(matrix.access.array, along_rows, along_k, batch, (PANEL, PANEL, 1))
 
     if gemm.metadata is None:
         return {"a": panels(gemm.a, gemm.k), "b": panels(gemm.b, gemm.k)}
@@ -81,8 +84,12 @@ def _kernel(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Target, tile: 
         "WIDTH": staging.width,
     }
     arguments = gemm.new_arguments(operands)
-    any_map = next(content for _, _, content in operands.fields if isinstance(content, TensorMap))
-    settings |= staging.add_to(arguments, spare=Mapped(any_map, (0,)))
+    maps = {name: content for name, _, content in operands.fields if isinstance(content, TensorMap)}
+    box_bytes = {name: math.prod(each.box) * each.array.data_type.size for name, each in maps.items()}
+    metadata_bytes = box_bytes.get("metadata", 0) * wgmma.stage_k // (K_PER_METADATA_BYTE * METADATA_LINE_BYTES)
+    arguments.add("a_panel_bytes", "int", box_bytes["a"] + metadata_bytes)
+    arguments.add("b_panel_bytes", "int", box_bytes["b"])
+    settings |= staging.add_to(arguments, spare=Mapped(maps["a"], (0,)))
     gemm.add_tiling(arguments, tile.m * tile.cluster, tile.n)
 
     name = kernel_name(gemm.group)

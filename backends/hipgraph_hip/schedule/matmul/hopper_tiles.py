@@ -1,19 +1,19 @@
 """What the Hopper loop can multiply, its tiles, and what each costs."""
 
+import math
 from typing import NamedTuple
 
 from hipgraph.data_types import DataType
 from hipgraph.ops import Matmul, Node, SparseMatmul
 from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.schedule import copy_engine
-from hipgraph_hip.schedule.copy_engine import BARRIER_BYTES, LINE_BYTES, Staging
+from hipgraph_hip.schedule.copy_engine import BARRIER_BYTES, LINE_BYTES, PANEL, Staging
 from hipgraph_hip.schedule.matmul.gemm import Gemm, element_type
 from hipgraph_hip.target import Target
 
 CONSUMERS = 2
 METADATA_LINE_BYTES = 16
 K_PER_METADATA_BYTE = 8
-_LEAST_STAGES = 3
 _MOST_STAGES = 8
 _FP8 = {DataType.FP8_E4M3, DataType.FP8_E5M2}
 
@@ -23,32 +23,26 @@ class Tile(NamedTuple):
     n: int
     takes_turns: bool
     cluster: int
-    speed: float
-    """Of its inner loop, beside the others of its list."""
 
 
-_TILES = [
-    Tile(128, 256, False, 2, 1.0),
-    Tile(128, 256, False, 1, 0.97),
-    Tile(128, 192, False, 2, 0.97),
-    Tile(128, 128, True, 2, 0.93),
-    Tile(128, 128, True, 1, 0.8),
-    Tile(128, 128, False, 1, 0.8),
-    Tile(64, 128, True, 1, 0.55),
-    Tile(64, 64, True, 1, 0.4),
-]
-
+# A kernel's default tile comes from one of these lists, whatever its m. So no run of sequence lengths compiles it
+# more than four times.
+_TILES = [Tile(128, 256, False, 2), Tile(128, 192, False, 2), Tile(128, 128, True, 2), Tile(64, 128, True, 1)]
+_NARROW_TILES = [Tile(128, 64, True, 1), Tile(64, 64, True, 1)]
 # With fp8 or a sparse A, a consumer waits for each stage's multiplies, so both must be at work at once.
-_WAITING_TILES = [
-    Tile(256, 128, False, 2, 1.0),
-    Tile(128, 128, False, 2, 0.8),
-    Tile(128, 64, False, 1, 0.5),
-]
+_WAITING_TILES = [Tile(256, 128, False, 2), Tile(128, 192, False, 2), Tile(128, 128, False, 2), Tile(128, 64, False, 1)]
+
+_AUTOTUNED_TILES = [Tile(256, 128, False, 2), Tile(128, 256, False, 1), Tile(128, 128, True, 1), Tile(64, 64, True, 1)]
 
 # The cost model, in cycles of one multiprocessor, as fitted to an H100.
 _CYCLES_PER_STAGE_AND_ELEMENT = 1 / 32
-_CYCLES_PER_VALUE = 0.04
+_BYTES_PER_CYCLE = 45
+_SAVED_BY_SHARING = 0.4
+"""Of the time that it takes to fetch B."""
+_CYCLES_PER_VALUE = 0.08
 _CYCLES_PER_UNSTAGED_ELEMENT = 0.15
+_CYCLES_TO_START_CLUSTERS = 1500
+_SLOWDOWN_WITH_TWO_STAGES = 1.15
 
 
 class Wgmma(NamedTuple):
@@ -91,16 +85,22 @@ def stage_count(wgmma: Wgmma, tile: Tile, target: Target, staging: Staging) -> i
 
 
 def ranked_tiles(gemm: Gemm, wgmma: Wgmma, target: Target, staging: Staging) -> list[Tile]:
-    def cost(tile: Tile) -> float:
-        """Roughly the cycles that the busiest multiprocessor takes."""
-        rounds = ceil_div(gemm.tile_count(tile.m * tile.cluster, tile.n), target.processors // tile.cluster)
-        elements = tile.m * tile.n
-        math = elements * ceil_div(gemm.k, wgmma.stage_k) * _CYCLES_PER_STAGE_AND_ELEMENT / tile.speed
-        unstaged = sum(store not in staging.arrays for store in gemm.group.stores)
-        epilogue = elements * (_CYCLES_PER_VALUE * len(gemm.group.values) + _CYCLES_PER_UNSTAGED_ELEMENT * unstaged)
-        if tile.takes_turns:
-            return math + (rounds - 1) * max(math, epilogue) + 2 * epilogue
-        return rounds * (math + epilogue)
+    """The default first."""
+    unstaged = sum(store not in staging.arrays for store in gemm.group.stores)
+    epilogue_per_element = _CYCLES_PER_VALUE * len(gemm.group.values) + _CYCLES_PER_UNSTAGED_ELEMENT * unstaged
 
-    tiles = _WAITING_TILES if wgmma.is_sparse or wgmma.a in _FP8 else _TILES
-    return sorted((tile for tile in tiles if stage_count(wgmma, tile, target, staging) >= _LEAST_STAGES), key=cost)
+    def cost(tile: Tile) -> float:
+        """Roughly the cycles that the busiest multiprocessor takes. One that idles leaves L2 to the others."""
+        rounds = gemm.tile_count(tile.m * tile.cluster, tile.n) / (target.processors // tile.cluster)
+        stages, epilogue = ceil_div(gemm.k, wgmma.stage_k), tile.m * tile.n * epilogue_per_element
+        saved = _SAVED_BY_SHARING * (tile.cluster > 1) * tile.n * wgmma.stage_k * wgmma.b.size
+        multiplying = math.ceil(rounds) * tile.m * tile.n * _CYCLES_PER_STAGE_AND_ELEMENT
+        loop = stages * max(multiplying, rounds * (wgmma.stage_bytes(tile) - saved) / _BYTES_PER_CYCLE)
+        loop *= _SLOWDOWN_WITH_TWO_STAGES if stage_count(wgmma, tile, target, staging) == 2 else 1
+        epilogues = math.ceil(rounds) * epilogue
+        work = max(loop, epilogues) + 2 * epilogue if tile.takes_turns else loop + epilogues
+        return work + _CYCLES_TO_START_CLUSTERS * (tile.cluster > 1)
+
+    if wgmma.is_sparse or wgmma.a in _FP8:
+        return sorted((tile for tile in _WAITING_TILES if stage_count(wgmma, tile, target, staging) > 1), key=cost)
+    return sorted(_NARROW_TILES, key=cost) if gemm.n <= PANEL else sorted(_TILES, key=cost) + _AUTOTUNED_TILES
