@@ -2,26 +2,27 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from hipgraph.backend import DeviceExecutable, Launcher, Options, Placement
-from hipgraph.offline import Compiled, OfflineBackend
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 from hipgraph_hip.autotune import Autotuner
 from hipgraph_hip.cache import compile_all
 from hipgraph_hip.explain import explain
 from hipgraph_hip.launch import HipLauncher
-from hipgraph_hip.offline import compile_build
+from hipgraph_hip.offline import OfflineHipBackend
 from hipgraph_hip.pipeline import Build, Chooser, build, declared_placements, first_candidate
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.runtime.interface import Compiler, Gpu, Runtime
 from hipgraph_hip.schedule.scheduler import Scheduler
+from hipgraph_hip.sparse_check import sparse_fault
 from hipgraph_hip.target import Target
 
 _MOST_VARIANTS = 32
 
 
-class HipBackend(OfflineBackend):
+class HipBackend(OfflineHipBackend):
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
@@ -35,10 +36,6 @@ class HipBackend(OfflineBackend):
     def compile(self, program: Program, options: Options) -> "HipExecutable":
         return HipExecutable(program, options, self.runtime.gpu(options.device), self.runtime.compiler())
 
-    def compile_offline(self, program: Program, options: Options, arch: str, keys: Mapping[Tensor, str]) -> Compiled:
-        target = Target.named(arch)
-        return compile_build(program, self.build(program, options, target), self.runtime.compiler(), target, keys)
-
     def build(self, program: Program, options: Options, target: Target) -> Build:
         """The kernels for any target, not compiled yet. It needs no GPU."""
         scheduler = Scheduler(Policy.from_environment(target, tf32=options.tf32))
@@ -50,7 +47,10 @@ class HipExecutable(DeviceExecutable):
 
     def __init__(self, program: Program, options: Options, gpu: Gpu, compiler: Compiler) -> None:
         self.device = self._gpu = gpu
-        scheduler = Scheduler(Policy.from_environment(gpu.target, tf32=options.tf32))
+        policy = Policy.from_environment(gpu.target, tf32=options.tf32)
+        if gpu.target.vendor == "amd":
+            policy = replace(policy, sparse_fault=functools.partial(sparse_fault, gpu, compiler))
+        scheduler = Scheduler(policy)
         slot_count = len(program.inputs) + len(program.outputs)
         choose: Chooser = Autotuner(gpu, compiler, program.inputs, slot_count) if options.autotune else first_candidate
 

@@ -1,9 +1,11 @@
 """What a build may use: the GPU, and the user's choices."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Self
 
+from hipgraph.data_types import DataType
 from hipgraph.errors import BackendError
 from hipgraph_hip.target import Target
 
@@ -16,6 +18,8 @@ class Policy:
     tf32: bool
     matmul: str
     """The value of HIPGRAPH_MATMUL."""
+    sparse_fault: Callable[[DataType, DataType], str | None] = field(default=lambda *_: None, compare=False)
+    """What is wrong with this card's sparse instruction for two types, if anything."""
 
     @classmethod
     def from_environment(cls, target: Target, *, tf32: bool) -> Self:

@@ -1,5 +1,6 @@
 """A short conformance set: small graphs that between them reach each kind of kernel and each matrix instruction."""
 
+import warnings
 from collections.abc import Iterator
 
 from hipgraph import agreement
@@ -12,6 +13,8 @@ from hipgraph.tensor import Tensor
 # Several tiles along every axis, with a partial one at each end.
 _ALIGNED = (144, 272, 160)
 _ODD = (67, 139, 45)
+_SMALL = (40, 160, 24)
+_SPARSE_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.INT8, DataType.FP8_E4M3, DataType.FP8_E4M3_FNUZ)
 
 
 def graphs() -> Iterator[Graph]:
@@ -27,6 +30,10 @@ def graphs() -> Iterator[Graph]:
         yield from (_matmul(f"matmul {data_type} {layout}", data_type, layout, _ALIGNED) for layout in layouts)
     yield _matmul("matmul float16, odd sizes", DataType.HALF, "nn", _ODD)
     yield _matmul("matmul float16, summed in float16", DataType.HALF, "nt", _ALIGNED, compute=DataType.HALF)
+    yield _fp8(DataType.FP8_E4M3, DataType.FP8_E5M2)
+    yield _fp8(DataType.FP8_E4M3_FNUZ, DataType.FP8_E5M2_FNUZ)
+    yield _scaled_weights()
+    yield from map(_sparse, _SPARSE_TYPES)
     yield _norm_and_column_sums()
     yield _attention()
     yield _convolution()
@@ -34,13 +41,15 @@ def graphs() -> Iterator[Graph]:
 
 
 def problems(graph: Graph, backend: str) -> list[str]:
-    """What is wrong with the backend's results on random inputs."""
+    """What is wrong with the backend's results on random inputs, or made it warn and take a slower way."""
     inputs = gather_inputs(graph, sources=(), seed=0, random_missing=True)
     try:
-        result = graph.compile(backend)(*inputs)
+        with warnings.catch_warnings(record=True, action="ignore") as raised:
+            warnings.filterwarnings("always", category=RuntimeWarning, module="hipgraph_hip")
+            result = graph.compile(backend)(*inputs)
     except BackendError as error:
         return str(error).splitlines()
-    return [str(mismatch) for mismatch in agreement.check(graph, inputs, [result])]
+    return [*(str(each.message) for each in raised), *map(str, agreement.check(graph, inputs, [result]))]
 
 
 def _activations() -> Graph:
@@ -68,6 +77,26 @@ def _matmul(
     g.output(
         g.matmul(operand("a", m, k, layout[0]), operand("b", k, n, layout[1]), compute_data_type=compute), name="y"
     )
+    return g
+
+
+def _fp8(a: DataType, b: DataType) -> Graph:
+    g, (m, k, n) = Graph(f"matmul {a} by {b}"), _SMALL
+    g.output(g.tensor([m, k], a, name="a") @ g.tensor([n, k], b, name="b").T, data_type=DataType.FLOAT, name="y")
+    return g
+
+
+def _scaled_weights() -> Graph:
+    g, (m, k, n) = Graph("matmul bfloat16 by scaled int8"), _SMALL
+    weights = g.tensor([n, k], DataType.INT8, name="w") * g.tensor([n, 1], name="scale")
+    g.output(g.tensor([m, k], DataType.BFLOAT16, name="x") @ weights.T, name="y")
+    return g
+
+
+def _sparse(data_type: DataType) -> Graph:
+    g, (m, k, n) = Graph(f"sparse matmul {data_type}"), _SMALL
+    pair = g.tensor([m, k // 2], data_type, name="values"), g.tensor([m, k // 8], DataType.UINT8, name="metadata")
+    g.output(g.sparse_matmul(pair, g.tensor([n, k], data_type, name="b").T), data_type=DataType.FLOAT, name="y")
     return g
 
 

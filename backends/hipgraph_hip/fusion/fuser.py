@@ -2,11 +2,14 @@
 
 A product (matmul, convolution, attention) or a reduction starts a group, and a pointwise node or view that uses
 its result joins that group as part of the epilogue. Any other node waits. It is computed wherever it is used, in
-several kernels if need be, and gets a kernel of its own only when it has to be in memory.
+several kernels if need be, and gets a kernel of its own only when it has to be in memory. A matmul widens and
+scales a narrow operand itself.
 """
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from hipgraph import layout
 from hipgraph.building.draft import copy_node
@@ -19,6 +22,7 @@ from hipgraph_hip.fusion.epilogue import Refusal, index_in_epilogue, product_spa
 from hipgraph_hip.fusion.group import Fetch, Group, Place, Product, Total
 from hipgraph_hip.fusion.in_place import scattered_in_place
 from hipgraph_hip.fusion.ledger import Ledger, Stored, ViewNeedsCopyError
+from hipgraph_hip.fusion.prologue import Prologue, find_prologue
 from hipgraph_hip.lowering.primitives import ProductPrimitive, Put, Reduce, Step, Take, origin_of, reads
 from hipgraph_hip.memory import Array
 
@@ -106,23 +110,35 @@ class _Fuser:
     # Nodes that start a group
 
     def _add_product(self, node: Node) -> None:
-        arrays = {port: self._operand(node, port) for port, tensor in node.inputs.items() if not tensor.is_scalar}
+        prologues = self._prologues(node)
+        arrays = {port: prologue.source for port, prologue in prologues.items()}
+        arrays |= {f"{port}_scale": prologue.scales for port, prologue in prologues.items() if prologue.scales}
+        for port, tensor in node.inputs.items():
+            if port not in prologues and not tensor.is_scalar:
+                arrays[port] = self._operand(node, port, may_pack=not prologues)
         position = len(self.groups)
         for port, tensor in node.outputs.items():
             if tensor is not node.result:
                 arrays[port] = self.ledger.given.get(tensor) or storage.scratch(tensor, range(len(tensor.dims)))
                 self._record_written(tensor, arrays[port], position + 1)
         index, axes = product_space(node)
-        group = Group(position, (node.result, index), axes, Product(node, arrays, index))
+        scalings = {port: prologue.scaling for port, prologue in prologues.items() if prologue.scaling}
+        group = Group(position, (node.result, index), axes, Product(node, arrays, index, scalings))
+        group.nodes |= dict.fromkeys(step for prologue in prologues.values() for step in prologue.nodes)
         self.groups.append(group)
         assert group.product
         self.ledger.remember(group, node.result, index, group.add(group.product))
         self._enter_epilogue(group, node)
 
-    def _operand(self, node: Node, port: str) -> Array:
+    def _prologues(self, node: Node) -> dict[str, Prologue]:
+        ports = "ab" if isinstance(node.op, Matmul) else ""
+        materialize = partial(self._materialize, padded=True)
+        return {port: found for port in ports if (found := find_prologue(self.ledger, node.inputs[port], materialize))}
+
+    def _operand(self, node: Node, port: str, *, may_pack: bool) -> Array:
         operand = node.inputs[port]
         array = self._materialize(operand, padded=True)
-        order = self.rules.packing_order(node, port, array)
+        order = self.rules.packing_order(node, port, array) if may_pack else None
         if order is None:
             return array
         reason = f"{origin_of(node).label} is faster on an aligned copy of its operand {port}"
@@ -143,8 +159,9 @@ class _Fuser:
         home, cone = self.ledger.epilogues.get(x), self._cone_of(x)
         candidates = [(home, home.index_of(x))] if home and self._fits(Cone.starting_at(x), home) else []
         candidates += [(g, g.frame[1]) for g in self._neighbours(cone) if g.frame[0].dims == x.dims]
-        for group, index in candidates if self.rules.fuses and op.parts == 1 else ():
-            is_same_space = set(flatten(index)) == set(flatten([group.axes]))
+        for group, index in candidates if self.rules.fuses else ():
+            has_same_parts = math.prod(axis.extent for axis in flatten([group.parts])) == op.parts
+            is_same_space = has_same_parts and set(flatten(index)) == set(group.main_axes)
             if is_same_space and set(flatten(index[dim] for dim in op.axes)) == set(flatten([group.reduced])):
                 return group, index
         return None

@@ -92,14 +92,29 @@ class Apply:
         return self.node.result.data_type
 
 
+@dataclass(frozen=True)
+class Scaling:
+    """An operand that is its array times a scale, in float32, rounded to one type and then to another."""
+
+    scaled_type: DataType
+    declared_type: DataType
+    scalar: Tensor | None
+    """If it has none, the scale is the product's array of the port's name and "_scale"."""
+
+
 @dataclass(frozen=True, eq=False)
 class Product:
     """The main result of a matmul, a convolution or attention."""
 
     node: Node
     arrays: Mapping[str, Array]
-    """By port: its operands, other than scalars, and any other results, which the kernel writes itself."""
+    """By port: its operands, other than scalars, and any other results, which the kernel writes itself.
+
+    A matmul's operand may have a narrower array, which the kernel converts.
+    """
     index: Index
+    scalings: Mapping[str, Scaling] = field(default_factory=dict)
+    """By port."""
 
     @property
     def data_type(self) -> DataType:

@@ -29,6 +29,16 @@ class Stored(NamedTuple):
     """The first group that can load it."""
 
 
+def index_before_view(view: Node, index: Index) -> Index | None:
+    """The index of its source, if axes can express that."""
+    (source,) = view.operands
+    if isinstance(view.op, Permute):
+        return tuple(axes for _, axes in sorted(zip(view.op.axes, index, strict=True)))
+    if isinstance(view.op, BroadcastTo):
+        return project(index, source.dims)
+    return recut(index, source.dims) if isinstance(view.op, Reshape) else None
+
+
 @dataclass
 class Ledger:
     given: Mapping[Tensor, Array]
@@ -95,12 +105,7 @@ class Ledger:
 
     def _through_view(self, group: Group, node: Node, index: Index) -> Value:
         (source,) = node.operands
-        if isinstance(node.op, Permute):
-            source_index: Index | None = tuple(axes for _, axes in sorted(zip(node.op.axes, index, strict=True)))
-        elif isinstance(node.op, BroadcastTo):
-            source_index = project(index, source.dims)
-        else:
-            source_index = recut(index, source.dims) if isinstance(node.op, Reshape) else None
+        source_index = index_before_view(node, index)
         if source_index is None or len(group.values) > _MOST_VALUES:
             raise ViewNeedsCopyError(node)
         return self.compute(group, source, source_index)

@@ -8,10 +8,25 @@ namespace emulator {
 template <class T, int N>
 using Vector = T __attribute__((ext_vector_type(N)));
 
-template <class Operand, class Accumulator>
-UNCHECKED Accumulator multiply(Layout layout, Element element, int depth, Operand a, Operand b, Accumulator c) {
-    matrix_multiply({layout, element, depth, &a, &b, &c});
+template <class A, class B, class Accumulator>
+UNCHECKED Accumulator multiply(Layout layout, Element a_type, Element b_type, int depth, A a, B b, Accumulator c,
+                               unsigned positions = 0) {
+    matrix_multiply({layout, a_type, b_type, depth, &a, &b, &c, positions});
     return c;
+}
+
+// What the instructions' names call each type.
+namespace named {
+#if defined(__gfx942__)
+constexpr Element fp8 = Element::e4m3_fnuz, bf8 = Element::e5m2_fnuz;
+#else
+constexpr Element fp8 = Element::e4m3, bf8 = Element::e5m2;
+#endif
+constexpr Element f16 = Element::float16, bf16 = Element::bfloat16, f32 = Element::float32, i8 = Element::int8;
+}  // namespace named
+
+UNCHECKED inline Vector<float, 2> floats_of_codes(Element type, unsigned word, bool high_half) {
+    return {fp8_value(type, word >> 16 * high_half), fp8_value(type, word >> (16 * high_half + 8))};
 }
 
 template <class Parameters>
@@ -40,48 +55,77 @@ UNCHECKED constexpr Kernel describe(void (*entry)(Parameters)) {
 #define __builtin_amdgcn_ds_bpermute emulator::backward_permute
 #define __builtin_amdgcn_readfirstlane(value) int(emulator::backward_permute(0, value))
 #define __builtin_amdgcn_perm emulator::permute_bytes
+#define __builtin_amdgcn_cvt_pk_f32_fp8(word, half) emulator::floats_of_codes(emulator::named::fp8, word, half)
+#define __builtin_amdgcn_cvt_pk_f32_bf8(word, half) emulator::floats_of_codes(emulator::named::bf8, word, half)
 #define __builtin_amdgcn_exp2f emulator::hardware_exp2
 #define __builtin_amdgcn_rcpf emulator::hardware_reciprocal
 #define __builtin_amdgcn_sdot4(a, b, c, clamp) emulator::dot4(true, a, true, b, c, clamp)
 #define __builtin_amdgcn_sudot4 emulator::dot4
 
 // The last three operands broadcast blocks and lanes, which these models leave out.
-#define MFMA(name, element, depth, Operand, Sum)                                                                    \
+#define MFMA(name, a_type, b_type, depth, Operand, Sum)                                                             \
     UNCHECKED inline emulator::Vector<Sum, 4> __builtin_amdgcn_mfma_##name(                                         \
         Operand a, Operand b, emulator::Vector<Sum, 4> c, int cbsz, int abid, int blgp) {                           \
-        if (cbsz || abid || blgp) emulator::fault("an MFMA with broadcasts is not modelled");                       \
-        return emulator::multiply(emulator::Layout::mfma, emulator::Element::element, depth, a, b, c);              \
+        using namespace emulator;                                                                                   \
+        if (cbsz || abid || blgp) fault("an MFMA with broadcasts is not modelled");                                 \
+        return multiply(Layout::mfma, named::a_type, named::b_type, depth, a, b, c);                                \
     }
-#define WMMA(name, layout, element, Operand)                                                                        \
-    UNCHECKED inline emulator::Vector<float, 8> __builtin_amdgcn_wmma_##name(Operand a, Operand b,                  \
-                                                                             emulator::Vector<float, 8> c) {        \
-        return emulator::multiply(emulator::Layout::layout, emulator::Element::element, 16, a, b, c);               \
+// The last two operands pick other bits of the positions than the lowest.
+#define SMFMAC(name, a_type, b_type, depth, T, kept, Sum)                                                           \
+    UNCHECKED inline emulator::Vector<Sum, 4> __builtin_amdgcn_smfmac_##name(                                       \
+        OF(T, kept) a, OF(T, 2 * kept) b, emulator::Vector<Sum, 4> c, int positions, int cbsz, int abid) {          \
+        using namespace emulator;                                                                                   \
+        if (cbsz || abid) fault("an SMFMAC that selects its positions is not modelled");                            \
+        return multiply(Layout::smfmac, named::a_type, named::b_type, depth, a, b, c, positions);                   \
+    }
+#define WMMA(name, layout, a_type, b_type, Operand)                                                                 \
+    UNCHECKED inline OF(float, 8) __builtin_amdgcn_wmma_##name(Operand a, Operand b, OF(float, 8) c) {              \
+        using namespace emulator;                                                                                   \
+        return multiply(Layout::layout, named::a_type, named::b_type, 16, a, b, c);                                 \
     }
 #define WMMA_INTEGER(name, layout, Operand)                                                                         \
     UNCHECKED inline emulator::Vector<int, 8> __builtin_amdgcn_wmma_##name(                                         \
         bool a_is_signed, Operand a, bool b_is_signed, Operand b, emulator::Vector<int, 8> c, bool clamp) {         \
         if (a_is_signed != b_is_signed || clamp) emulator::fault("a mixed or clamping WMMA is not modelled");       \
         auto element = a_is_signed ? emulator::Element::int8 : emulator::Element::uint8;                            \
-        return emulator::multiply(emulator::Layout::layout, element, 16, a, b, c);                                  \
+        return emulator::multiply(emulator::Layout::layout, element, element, 16, a, b, c);                         \
     }
 #define OF(T, N) emulator::Vector<T, N>
 
-MFMA(f32_16x16x4f32, float32, 4, float, float)
-MFMA(f32_16x16x16f16, float16, 16, OF(_Float16, 4), float)
-MFMA(f32_16x16x16bf16_1k, bfloat16, 16, OF(short, 4), float)
-MFMA(f32_16x16x32_f16, float16, 32, OF(_Float16, 8), float)
-MFMA(f32_16x16x32_bf16, bfloat16, 32, OF(__bf16, 8), float)
-MFMA(i32_16x16x16i8, int8, 16, int, int)
-MFMA(i32_16x16x32_i8, int8, 32, long, int)
-MFMA(i32_16x16x64_i8, int8, 64, OF(int, 4), int)
-WMMA(f32_16x16x16_f16_w32, wmma_gfx11, float16, OF(_Float16, 16))
-WMMA(f32_16x16x16_bf16_w32, wmma_gfx11, bfloat16, OF(short, 16))
+MFMA(f32_16x16x4f32, f32, f32, 4, float, float)
+MFMA(f32_16x16x16f16, f16, f16, 16, OF(_Float16, 4), float)
+MFMA(f32_16x16x16bf16_1k, bf16, bf16, 16, OF(short, 4), float)
+MFMA(f32_16x16x32_f16, f16, f16, 32, OF(_Float16, 8), float)
+MFMA(f32_16x16x32_bf16, bf16, bf16, 32, OF(__bf16, 8), float)
+MFMA(i32_16x16x16i8, i8, i8, 16, int, int)
+MFMA(i32_16x16x32_i8, i8, i8, 32, long, int)
+MFMA(i32_16x16x64_i8, i8, i8, 64, OF(int, 4), int)
+SMFMAC(f32_16x16x32_f16, f16, f16, 32, _Float16, 4, float)
+SMFMAC(f32_16x16x32_bf16, bf16, bf16, 32, short, 4, float)
+SMFMAC(i32_16x16x64_i8, i8, i8, 64, int, 2, int)
+SMFMAC(f32_16x16x64_f16, f16, f16, 64, _Float16, 8, float)
+SMFMAC(f32_16x16x64_bf16, bf16, bf16, 64, __bf16, 8, float)
+SMFMAC(i32_16x16x128_i8, i8, i8, 128, int, 4, int)
+WMMA(f32_16x16x16_f16_w32, wmma_gfx11, f16, f16, OF(_Float16, 16))
+WMMA(f32_16x16x16_bf16_w32, wmma_gfx11, bf16, bf16, OF(short, 16))
 WMMA_INTEGER(i32_16x16x16_iu8_w32, wmma_gfx11, OF(int, 4))
-WMMA(f32_16x16x16_f16_w32_gfx12, wmma_gfx12, float16, OF(_Float16, 8))
-WMMA(f32_16x16x16_bf16_w32_gfx12, wmma_gfx12, bfloat16, OF(short, 8))
+WMMA(f32_16x16x16_f16_w32_gfx12, wmma_gfx12, f16, f16, OF(_Float16, 8))
+WMMA(f32_16x16x16_bf16_w32_gfx12, wmma_gfx12, bf16, bf16, OF(short, 8))
 WMMA_INTEGER(i32_16x16x16_iu8_w32_gfx12, wmma_gfx12, OF(int, 2))
 
+#define FP8(a, b)                                                                                                   \
+    MFMA(f32_16x16x32_##a##_##b, a, b, 32, long, float)                                                             \
+    SMFMAC(f32_16x16x64_##a##_##b, a, b, 64, int, 2, float)                                                         \
+    SMFMAC(f32_16x16x128_##a##_##b, a, b, 128, int, 4, float)                                                       \
+    WMMA(f32_16x16x16_##a##_##b##_w32_gfx12, wmma_gfx12, a, b, OF(int, 2))
+FP8(fp8, fp8)
+FP8(fp8, bf8)
+FP8(bf8, fp8)
+FP8(bf8, bf8)
+
+#undef FP8
 #undef MFMA
+#undef SMFMAC
 #undef WMMA
 #undef WMMA_INTEGER
 #undef OF

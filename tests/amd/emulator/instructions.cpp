@@ -10,10 +10,16 @@
 
 #include "state.h"
 
+// A test sets it, to stand for a card whose sparse layout is not the one that the kernels expect.
+extern "C" {
+bool has_other_sparse_layout = false;
+}
+
 namespace emulator {
 namespace {
 
-constexpr int side = 16, deepest = 64;
+constexpr int side = 16, deepest = 128;
+using Matrix = double[side][deepest];
 
 double element(const void* registers, Element type, int index) {
     switch (type) {
@@ -22,12 +28,14 @@ double element(const void* registers, Element type, int index) {
         case Element::float32: return static_cast<const float*>(registers)[index];
         case Element::int8: return static_cast<const int8_t*>(registers)[index];
         case Element::uint8: return static_cast<const uint8_t*>(registers)[index];
+        default: return fp8_value(type, static_cast<const uint8_t*>(registers)[index]);
     }
 }
 
 int result_row(Layout layout, int lane, int index) {
     switch (layout) {
-        case Layout::mfma: return 4 * (lane / side) + index;
+        case Layout::mfma:
+        case Layout::smfmac: return 4 * (lane / side) + index;
         case Layout::wmma_gfx11: return 2 * index + lane / side;
         case Layout::wmma_gfx12: return 8 * (lane / side) + index;
     }
@@ -35,21 +43,16 @@ int result_row(Layout layout, int lane, int index) {
 
 float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0f, x) : x; }
 
-}  // namespace
-
-void execute_matrix_instruction(const Thread* wave, uint32_t lanes) {
-    const auto [layout, type, depth, _a, _b, _c] = *wave[0].operands;
-    if (lanes != (layout == Layout::mfma ? 64 : 32)) fault("a matrix instruction runs in a wave of %u lanes", lanes);
-
+void read_dense(const Thread* wave, uint32_t lanes, Matrix& a, Matrix& b) {
+    const auto [layout, a_type, b_type, depth, _a, _b, _c, _positions] = *wave[0].operands;
     // Each group of 16 lanes holds the next run of k, except on gfx11, where both groups hold all of it.
     bool is_replicated = layout == Layout::wmma_gfx11;
     int run = is_replicated ? depth : depth / (lanes / side);
-    double a[side][deepest], b[side][deepest];
     for (uint32_t lane = 0; lane < lanes; ++lane) {
         for (int index = 0; index < run; ++index) {
             int k = is_replicated ? index : lane / side * run + index;
-            double from_a = element(wave[lane].operands->a, type, index), &in_a = a[lane % side][k];
-            double from_b = element(wave[lane].operands->b, type, index), &in_b = b[lane % side][k];
+            double from_a = element(wave[lane].operands->a, a_type, index), &in_a = a[lane % side][k];
+            double from_b = element(wave[lane].operands->b, b_type, index), &in_b = b[lane % side][k];
             auto differ = [](double x, double y) { return std::bit_cast<uint64_t>(x) != std::bit_cast<uint64_t>(y); };
             if (is_replicated && lane >= side && (differ(from_a, in_a) || differ(from_b, in_b))) {
                 fault("WMMA on gfx11 needs equal operands in lanes %u and %u", lane - side, lane);
@@ -58,6 +61,49 @@ void execute_matrix_instruction(const Thread* wave, uint32_t lanes) {
             in_b = from_b;
         }
     }
+}
+
+// Each group of 16 lanes holds the kept values of the next quarter of k, and two bits of position for each. It holds
+// the next 16 bytes of B, and on gfx950, whose instructions are twice as deep, the same of B's second half.
+void read_sparse(const Thread* wave, uint32_t lanes, Matrix& a, Matrix& b) {
+    const auto [_layout, a_type, b_type, depth, _a, _b, _c, _positions] = *wave[0].operands;
+    const int quarter = depth / 4, b_run = a_type == Element::float16 || a_type == Element::bfloat16 ? 8 : 16;
+    for (uint32_t lane = 0; lane < lanes; ++lane) {
+        const MatrixOperands& own = *wave[lane].operands;
+        const int row = lane % side, first_k = lane / side * quarter;
+        for (int index = 0; index < quarter; ++index) {
+            a[row][first_k + index] = 0;
+            b[row][index / b_run * 4 * b_run + lane / side * b_run + index % b_run] = element(own.b, b_type, index);
+        }
+        for (int group = 0; group < quarter / 4; ++group) {
+            const unsigned nibble = own.positions >> 4 * (group ^ has_other_sparse_layout);
+            const int first = nibble & 3, second = nibble >> 2 & 3;
+            if (first >= second) fault("lane %u gives SMFMAC the positions %d and %d", lane, first, second);
+            a[row][first_k + 4 * group + first] = element(own.a, a_type, 2 * group);
+            a[row][first_k + 4 * group + second] = element(own.a, a_type, 2 * group + 1);
+        }
+    }
+}
+
+}  // namespace
+
+float fp8_value(Element type, unsigned char code) {
+    const bool is_fnuz = type == Element::e4m3_fnuz || type == Element::e5m2_fnuz;
+    const int mantissa_bits = type == Element::e4m3 || type == Element::e4m3_fnuz ? 3 : 2;
+    const int bias = (64 >> mantissa_bits) - !is_fnuz, magnitude = code & 0x7f, one = 1 << mantissa_bits;
+    const int exponent = magnitude / one, significand = magnitude % one + (exponent ? one : 0);
+    float x = std::ldexp(float(significand), std::max(exponent, 1) - bias - mantissa_bits);
+    if (type == Element::e5m2 && magnitude >= 0x7c) x = magnitude == 0x7c ? INFINITY : NAN;
+    if (is_fnuz ? code == 0x80 : magnitude == 0x7f) x = NAN;
+    return code & 0x80 ? -x : x;
+}
+
+void execute_matrix_instruction(const Thread* wave, uint32_t lanes) {
+    const auto [layout, type, _b_type, depth, _a, _b, _c, _positions] = *wave[0].operands;
+    const bool is_cdna = layout == Layout::mfma || layout == Layout::smfmac;
+    if (lanes != (is_cdna ? 64 : 32)) fault("a matrix instruction runs in a wave of %u lanes", lanes);
+    Matrix a, b;
+    (layout == Layout::smfmac ? read_sparse : read_dense)(wave, lanes, a, b);
 
     for (uint32_t lane = 0; lane < lanes; ++lane) {
         for (uint32_t index = 0; index < side * side / lanes; ++index) {

@@ -11,17 +11,18 @@ struct Kernel {
     void (*call)(void (*entry)(), const void* parameters);
 };
 
-enum class Layout { mfma, wmma_gfx11, wmma_gfx12 };
-enum class Element { float16, bfloat16, float32, int8, uint8 };
+enum class Layout { mfma, smfmac, wmma_gfx11, wmma_gfx12 };
+enum class Element { float16, bfloat16, float32, int8, uint8, e4m3, e5m2, e4m3_fnuz, e5m2_fnuz };
 
 // One lane's registers for a matrix instruction of 16 x 16 x depth. The result replaces `c`.
 struct MatrixOperands {
     Layout layout;
-    Element element;
+    Element a_type, b_type;
     int depth;
     const void* a;
     const void* b;
     void* c;
+    unsigned positions;  // of a sparse A's values
 };
 
 // Ends the launch with a message.
@@ -37,6 +38,7 @@ int backward_permute(int byte_address, int word);
 void matrix_multiply(const MatrixOperands& operands);
 int dot4(bool a_is_signed, int a, bool b_is_signed, int b, int c, bool clamp);
 unsigned permute_bytes(unsigned high, unsigned low, unsigned selectors);
+float fp8_value(Element type, unsigned char code);
 float hardware_exp2(float x);
 float hardware_reciprocal(float x);
 

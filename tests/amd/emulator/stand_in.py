@@ -84,6 +84,8 @@ class StandIn:
         self.modules = {}
         self.events = {}
         self.calls = []
+        self.capturing = set()
+        """The streams that say they are being captured."""
         self.launches = []
         self.failures = {}
         """The status that the next call of each named function gives."""
@@ -161,6 +163,9 @@ class StandIn:
         is_inside = any(begin <= on_gpu and on_gpu + size <= end for begin, end in self._ranges(self.thread.ordinal))
         _require(is_inside, Status.INVALID_VALUE, "the copy leaves the current GPU's allocations")
         self._queue(stream).append(lambda: ctypes.memmove(destination, source, size))
+
+    def hipStreamIsCapturing(self, stream: Address, status: Address):
+        c_int.from_address(status).value = stream in self.capturing
 
     def hipStreamSynchronize(self, stream: Address):
         self._finish(self._queue(stream))

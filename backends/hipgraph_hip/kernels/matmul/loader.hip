@@ -3,14 +3,15 @@
 //
 // K_MAJOR says whether neighbours in memory differ in k or in the row; neighbouring threads follow them.
 // VECTOR says that those neighbours form aligned runs that end with the matrix.
+// A row of the tile has CHUNKS chunks of this matrix, which are fewer if it holds the values of a sparse operand.
 
 // One thread's pieces of a tile, on their way. A loader adds where they come from.
-template <class Source, int ROWS, bool K_MAJOR, bool VECTOR, bool FROM_LAST_THREAD>
+template <class Source, int ROWS, bool K_MAJOR, bool VECTOR, bool FROM_LAST_THREAD, int CHUNKS = ROW_CHUNKS>
 struct Pieces {
   // A piece is one chunk of k in PIECE_ROWS rows. It takes several rows only to be transposed.
-  static constexpr bool TRANSPOSES = VECTOR && !K_MAJOR;
+  static constexpr bool IS_K_MAJOR = K_MAJOR, TRANSPOSES = VECTOR && !K_MAJOR;
   static constexpr int PIECE_ROWS = !TRANSPOSES ? 1 : CHUNK_K < 8 ? CHUNK_K : 8;
-  static constexpr int PIECES_DOWN = ROWS / PIECE_ROWS, PIECES = PIECES_DOWN * ROW_CHUNKS;
+  static constexpr int PIECES_DOWN = ROWS / PIECE_ROWS, PIECES = PIECES_DOWN * CHUNKS;
   static constexpr int OWN_PIECES = (PIECES + THREADS - 1) / THREADS;
   static constexpr int LENGTH = !VECTOR ? 1 : K_MAJOR ? CHUNK_K : PIECE_ROWS;
   static constexpr int LOADS = PIECE_ROWS * CHUNK_K / LENGTH;
@@ -23,42 +24,55 @@ struct Pieces {
   }
   static DEVICE bool is_idle() { return PIECES < THREADS && u32(piece(0)) >= PIECES; }
   static DEVICE int row_of(int i) {
-    return (K_MAJOR ? u32(piece(i)) / ROW_CHUNKS : u32(piece(i)) % PIECES_DOWN) * PIECE_ROWS;
+    return (K_MAJOR ? u32(piece(i)) / CHUNKS : u32(piece(i)) % PIECES_DOWN) * PIECE_ROWS;
   }
-  static DEVICE int chunk_of(int i) { return K_MAJOR ? u32(piece(i)) % ROW_CHUNKS : u32(piece(i)) / PIECES_DOWN; }
+  static DEVICE int chunk_of(int i) { return K_MAJOR ? u32(piece(i)) % CHUNKS : u32(piece(i)) / PIECES_DOWN; }
 
-  DEVICE void commit(u8* tile) const {
+  // Rows past the edge repeat the last ones. They only reach results that are never stored.
+  static DEVICE Index row_inside(int i, Index first_row, Index rows) {
+    return smaller(first_row + row_of(i), rows - PIECE_ROWS);
+  }
+
+  // K_MAJOR pieces lie a fixed number of rows apart, which spares a register for each one's place.
+  static DEVICE int first_alike(int i) { return K_MAJOR ? 0 : i; }
+  static DEVICE int rows_from_first_alike(int i) { return K_MAJOR ? i * THREADS / CHUNKS : 0; }
+
+  // One row of piece i, as memory has it and as the tile does.
+  DEVICE Run<Source, CHUNK_K> source(int i, int row) const {
+    if constexpr (LOADS == 1) return staged[i][0];
+    else return Run<Source, CHUNK_K>::of_bits([&](int k) { return staged[i][k].bits(row); });
+  }
+
+  template <bool EDGE>
+  DEVICE Chunk chunk(int i, int row) const { return widened<Element>(source(i, row)); }
+
+  template <class Function>
+  static DEVICE void write(u8* tile, Function chunk_at) {
     if (is_idle()) return;
     UNROLL for (int i = 0; i < OWN_PIECES; ++i) {
-      // K_MAJOR pieces lie a fixed number of rows apart, which spares a register for each one's place.
-      const int from = K_MAJOR ? 0 : i, rows_on = K_MAJOR ? i * THREADS / ROW_CHUNKS : 0;
-      const Cursor cursor = Cursor{afresh(Cursor::at(row_of(from), chunk_of(from)).offset)}.plus(rows_on, 0);
-      UNROLL for (int row = 0; row < PIECE_ROWS; ++row) chunk(staged[i], row).store(tile + cursor.plus(row, 0).offset);
+      const int from = first_alike(i);
+      const Cursor cursor = afresh(Cursor::at(row_of(from), chunk_of(from))).plus(rows_from_first_alike(i), 0);
+      UNROLL for (int row = 0; row < PIECE_ROWS; ++row) chunk_at(i, row).store(tile + cursor.plus(row, 0).offset);
     }
   }
 
-  static DEVICE Chunk chunk(const Run<Source, LENGTH>* loads, int row) {
-    auto bits = [&](int k) { return LOADS == 1 ? loads[0].bits(k) : loads[k].bits(row); };
-    if constexpr (is_same<Source, Element> && LOADS == 1) return loads[0];
-    else if constexpr (is_same<Source, Element>) return Chunk::of_bits(bits);
-    else return Chunk::of_values([&](int k) { return Value<Element>(decode<Source>(bits(k))); });
+  template <bool EDGE>
+  DEVICE void commit(u8* tile) const {
+    write(tile, [&](int i, int row) INLINED { return chunk<EDGE>(i, row); });
   }
 };
 
-template <class Source, int ROWS, bool K_MAJOR, bool VECTOR, bool FROM_LAST_THREAD>
-struct Loader : Pieces<Source, ROWS, K_MAJOR, VECTOR, FROM_LAST_THREAD> {
-  using Base = Pieces<Source, ROWS, K_MAJOR, VECTOR, FROM_LAST_THREAD>;
+template <class Source, int ROWS, bool K_MAJOR, bool VECTOR, bool FROM_LAST_THREAD, int CHUNKS = ROW_CHUNKS>
+struct Loader : Pieces<Source, ROWS, K_MAJOR, VECTOR, FROM_LAST_THREAD, CHUNKS> {
+  using Base = Pieces<Source, ROWS, K_MAJOR, VECTOR, FROM_LAST_THREAD, CHUNKS>;
   using Base::OWN_PIECES, Base::PIECE_ROWS, Base::LOADS, Base::staged, Base::is_idle, Base::row_of, Base::chunk_of;
 
   const Source* matrix;
   Index row_offsets[OWN_PIECES], k_stride;
 
-  // Rows past the edge repeat the last ones. They only reach results that are never stored.
   DEVICE Loader(const Source* matrix, Index first_row, Index rows, Index row_stride, Index k_stride)
       : matrix(matrix), k_stride(VECTOR && K_MAJOR ? 1 : k_stride) {
-    UNROLL for (int i = 0; i < OWN_PIECES; ++i) {
-      row_offsets[i] = smaller(first_row + row_of(i), rows - PIECE_ROWS) * row_stride;
-    }
+    UNROLL for (int i = 0; i < OWN_PIECES; ++i) row_offsets[i] = Base::row_inside(i, first_row, rows) * row_stride;
   }
 
   // Starts the loads of the tile that begins at `first_k`. Only an EDGE tile can reach `end_k`.

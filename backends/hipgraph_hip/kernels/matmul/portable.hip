@@ -1,28 +1,30 @@
-// The matmul loop for any GPU. `Mma`, from mma/, is all that differs between them.
+// The matmul loop for any GPU. `Atom` is all that differs between them: `Mma` from mma/, or its fp8 or sparse form.
 //
 // A block computes TILE_M x TILE_N of the product, and each of its WAVES_M x WAVES_N waves keeps a part of
 // that in registers. While a wave multiplies one tile of k from shared memory, its loads of the next are in
 // flight. With two STAGES of shared memory that takes one barrier a tile, and with one it takes two.
 
 constexpr int WAVE_M = TILE_M / WAVES_M, WAVE_N = TILE_N / WAVES_N;
-constexpr int ATOMS_M = WAVE_M / Mma::M, ATOMS_N = WAVE_N / Mma::N, STEPS = ROW_CHUNKS / Mma::CHUNKS;
+constexpr int ATOMS_M = WAVE_M / Atom::M, ATOMS_N = WAVE_N / Atom::N, STEPS = ROW_CHUNKS / Atom::CHUNKS;
 constexpr int A_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = A_BYTES + TILE_N * ROW_BYTES;
 
 struct Wave {
-  Mma::Sums sums[ATOMS_M][ATOMS_N] = {};
+  Atom::Sums sums[ATOMS_M][ATOMS_N] = {};
   const int lane = u32(thread_index()) % WAVE_SIZE, index = u32(thread_index()) / WAVE_SIZE;
   const int down = u32(index) / WAVES_N, across = u32(index) % WAVES_N;
-  const Cursor a_cursor = Mma::a_cursor(down * WAVE_M, lane), b_cursor = Mma::b_cursor(across * WAVE_N, lane);
+  const decltype(Atom::a_cursor(0, 0)) a_cursor = Atom::a_cursor(down * WAVE_M, lane);
+  const Cursor b_cursor = Atom::b_cursor(across * WAVE_N, lane);
 
   template <int FIRST_STEP, int END_STEP>
   DEVICE void multiply(const u8* stage) {
-    const Cursor a_first = {afresh(a_cursor.offset)}, b_first = {afresh(b_cursor.offset)};
+    const auto a_first = afresh(a_cursor);
+    const Cursor b_first = afresh(b_cursor);
     UNROLL for (int step = FIRST_STEP; step < END_STEP; ++step) {
-      Mma::Fragment a[ATOMS_M];
-      UNROLL for (int i = 0; i < ATOMS_M; ++i) a[i] = Mma::load(stage, a_first.plus(i * Mma::M, step * Mma::CHUNKS));
+      decltype(Atom::load(stage, a_first)) a[ATOMS_M];
+      UNROLL for (int i = 0; i < ATOMS_M; ++i) a[i] = Atom::load(stage, a_first.plus(i * Atom::M, step * Atom::CHUNKS));
       UNROLL for (int j = 0; j < ATOMS_N; ++j) {
-        const Mma::Fragment b = Mma::load(stage + A_BYTES, b_first.plus(j * Mma::N, step * Mma::CHUNKS));
-        UNROLL for (int i = 0; i < ATOMS_M; ++i) Mma::multiply(sums[i][j], a[i], b);
+        const auto b = Atom::load(stage + A_BYTES, b_first.plus(j * Atom::N, step * Atom::CHUNKS));
+        UNROLL for (int i = 0; i < ATOMS_M; ++i) Atom::multiply(sums[i][j], a[i], b);
       }
       UNROLL for (int i = 0; i < ATOMS_M * ATOMS_N; ++i) compute_by_now(sums[i / ATOMS_N][i % ATOMS_N]);
     }
@@ -31,7 +33,7 @@ struct Wave {
 
 // The sums leave through shared memory, STRIP_ROWS rows of each wave at a time. There they change from the
 // matrix instruction's layout to whole runs of a row, which the epilogue loads and stores at full width.
-constexpr int STRIP_ROWS = 16, STRIP_ATOMS = STRIP_ROWS / Mma::M, STRIPS = WAVE_M / STRIP_ROWS;
+constexpr int STRIP_ROWS = 16, STRIP_ATOMS = STRIP_ROWS / Atom::M, STRIPS = WAVE_M / STRIP_ROWS;
 constexpr int ROW_RUNS = TILE_N / WIDTH, RUNS_PER_THREAD = WAVES_M * STRIP_ROWS * ROW_RUNS / THREADS;
 constexpr int RUNS_IN_FLIGHT = RUNS_PER_THREAD < 2 ? 1 : 2;
 constexpr int CHUNK_SUMS = CHUNK_BYTES / sizeof(Accumulator), SUMS_PER_READ = WIDTH < CHUNK_SUMS ? WIDTH : CHUNK_SUMS;
@@ -49,10 +51,10 @@ DEVICE void write_strip(const Wave& wave, int strip) {
   UNROLL for (int i = 0; i < ATOMS_M; ++i) {
     if (i / STRIP_ATOMS != strip) continue;  // Registers cannot be indexed at run time.
     UNROLL for (int j = 0; j < ATOMS_N; ++j) {
-      UNROLL for (int v = 0; v < Mma::VALUES; ++v) {
-        const int row = wave.down * STRIP_ROWS + i % STRIP_ATOMS * Mma::M + Mma::row(wave.lane, v);
-        const int column = wave.across * WAVE_N + j * Mma::N + Mma::column(wave.lane, v);
-        *strip_address(row, column) = Mma::value(wave.sums[i][j], v);
+      UNROLL for (int v = 0; v < Atom::VALUES; ++v) {
+        const int row = wave.down * STRIP_ROWS + i % STRIP_ATOMS * Atom::M + Atom::row(wave.lane, v);
+        const int column = wave.across * WAVE_N + j * Atom::N + Atom::column(wave.lane, v);
+        *strip_address(row, column) = Atom::value(wave.sums[i][j], v);
       }
     }
   }
@@ -89,13 +91,16 @@ KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
   Wave wave;
 
   auto fetch = [&](Index k) INLINED { a.fetch<false>(k, args.k), b.fetch<false>(k, args.k), keep_issue_order(); };
-  auto commit = [&](int stage) INLINED { a.commit(shared_memory + stage), b.commit(shared_memory + stage + A_BYTES); };
+  auto commit = [&](int stage) INLINED {
+    a.commit<false>(shared_memory + stage), b.commit<false>(shared_memory + stage + A_BYTES);
+  };
 
   // The last tile of k is the only one that can be partial. Taking it first leaves the loop with no guards.
   const Index last_k = (args.k - 1) / TILE_K * TILE_K;
   a.fetch<true>(last_k, args.k);
   b.fetch<true>(last_k, args.k);
-  commit(0);
+  a.commit<true>(shared_memory);
+  b.commit<true>(shared_memory + A_BYTES);
   sync_block();
 
   if constexpr (STAGES == 1) {
@@ -111,15 +116,16 @@ KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
   } else {
     // The next tile goes into the other stage halfway through the math, which hides the writes. A turn starts one
     // step into a tile, so that the barrier has math on both sides to overlap with the reads that follow it.
+    constexpr int HALFWAY = (STEPS + 1) / 2;
     int stage = 0;
     if (last_k > 0) fetch(0);
     wave.multiply<0, 1>(shared_memory);
     _Pragma("unroll 1") for (Index k = 0; k < last_k; k += TILE_K) {
-      wave.multiply<1, STEPS / 2>(shared_memory + stage);
+      wave.multiply<1, HALFWAY>(shared_memory + stage);
       keep_issue_order();
       commit(STAGE_BYTES - stage);
       fetch(smaller(k + TILE_K, last_k - TILE_K));  // The last turn fetches a tile again, and drops it.
-      wave.multiply<STEPS / 2, STEPS>(shared_memory + stage);
+      wave.multiply<HALFWAY, STEPS>(shared_memory + stage);
       sync_block();
       stage = STAGE_BYTES - stage;
       wave.multiply<0, 1>(shared_memory + stage);

@@ -31,3 +31,5 @@ struct Cursor {
     return chunk;
   }
 };
+
+DEVICE Cursor afresh(Cursor cursor) { return {afresh(cursor.offset)}; }

@@ -73,6 +73,28 @@ DEVICE u32 bf16_pair(float low, float high) {
 }
 #endif
 
+#if defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1200__) || defined(__gfx1201__)
+#define HAS_FLOATS_OF_FP8
+#if defined(__gfx942__)
+constexpr bool CHIP_HAS_FNUZ = true;
+#else
+constexpr bool CHIP_HAS_FNUZ = false;
+#endif
+
+// The two codes in one half of a word, of e4m3 or e5m2 in the chip's own form.
+template <bool IS_E4M3, bool HIGH_HALF>
+DEVICE Vector<float, 2> floats_of_fp8(u32 word) {
+  if constexpr (IS_E4M3) return __builtin_amdgcn_cvt_pk_f32_fp8(word, HIGH_HALF);
+  else return __builtin_amdgcn_cvt_pk_f32_bf8(word, HIGH_HALF);
+}
+#endif
+
+// A word of four of the eight bytes of `low` and `high`, the first lowest.
+template <u32 FIRST, u32 SECOND, u32 THIRD, u32 FOURTH>
+DEVICE u32 pick_bytes(u32 low, u32 high) {
+  return __builtin_amdgcn_perm(high, low, FIRST | SECOND << 8 | THIRD << 16 | FOURTH << 24);
+}
+
 // `sum` plus the dot product of four signed bytes. Clamping is off, so it wraps.
 DEVICE int dot4(u32 a, u32 b, int sum) {
 #if __has_builtin(__builtin_amdgcn_sudot4)

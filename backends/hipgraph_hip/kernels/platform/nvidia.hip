@@ -73,6 +73,34 @@ DEVICE u32 bf16_pair(float low, float high) {
 }
 #endif
 
+#if __CUDA_ARCH__ >= 890
+#define HAS_FP8_PAIR
+// Both saturate, and give 0x7f for NaN.
+DEVICE u32 e4m3_pair(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 e5m2_pair(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 f16_pair_of_e4m3(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+#endif
+
+// A word of four of the eight bytes of `low` and `high`, the first lowest.
+template <u32 FIRST, u32 SECOND, u32 THIRD, u32 FOURTH>
+DEVICE u32 pick_bytes(u32 low, u32 high) {
+  return __byte_perm(low, high, FIRST | SECOND << 4 | THIRD << 8 | FOURTH << 12);
+}
+
 // `sum` plus the dot product of four signed bytes. It wraps.
 DEVICE int dot4(u32 a, u32 b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));

@@ -11,7 +11,7 @@ from hipgraph.data_types import DataType, widest_floating
 from hipgraph.ops import Matmul, Node, SparseMatmul
 from hipgraph_hip.arguments import Arguments, Content
 from hipgraph_hip.fusion.axes import Axes, AxisStrides, leaves, new_axes
-from hipgraph_hip.fusion.group import Access, Group
+from hipgraph_hip.fusion.group import Access, Group, Scaling
 from hipgraph_hip.memory import Array, ceil_div
 from hipgraph_hip.schedule.space import Space, add_radices, coalesce, index_type
 
@@ -30,6 +30,9 @@ class Matrix(NamedTuple):
     row_stride: int
     k_stride: int
     batch_strides: tuple[int, ...]
+    scaling: Scaling | None = None
+    scales: Scales | None = None
+    """If the scale is an array."""
 
     @property
     def is_k_major(self) -> bool:
@@ -37,6 +40,29 @@ class Matrix(NamedTuple):
         if 1 in (self.k_stride, self.row_stride):
             return self.k_stride == 1
         return abs(self.k_stride) <= abs(self.row_stride)
+
+
+class Scales(NamedTuple):
+    """One for each block of an operand. The matrix's strides lead from block to block."""
+
+    matrix: Matrix
+    row_block: int
+    k_block: int
+
+
+class _Side(NamedTuple):
+    """The arrays of one operand."""
+
+    values: Access
+    metadata: Access | None
+    scaling: Scaling | None
+    scales: Access | None
+    blocks: tuple[int, ...]
+    """The scales' `row_block` and `k_block`."""
+
+    @property
+    def tables(self) -> list[AxisStrides]:
+        return [access.strides for access in (self.values, self.metadata, self.scales) if access]
 
 
 class Operands(NamedTuple):
@@ -133,20 +159,24 @@ class MatrixGemm(Gemm):
             sizes = zip(array.dims, product.node.result.dims, batch_index, strict=False)
             return Access(array, (*(axes if own == dim else axes[: own > 1] for own, dim, axes in sizes), *matrix))
 
-        a, b = operand(product.arrays["a"], rows, depth), operand(product.arrays["b"], depth, columns)
-        if isinstance(op, SparseMatmul):
-            metadata = [operand(product.arrays["metadata"], *((depth, columns) if op.sparse_b else (rows, depth)))]
-            if op.sparse_b:
-                a, b, rows, columns = b, a, columns, rows
-        else:
-            metadata = []
-        batch, rows = _fold_batch(batch, rows, [each.strides for each in (a, *metadata)], [b.strides])
-        batch, columns = _fold_batch(batch, columns, [b.strides], [each.strides for each in (a, *metadata)])
-        if not metadata and is_stored_by_columns(group, rows):
+        def side(port: str, order: int, *matrix: Axes) -> _Side:
+            values, scales = product.arrays[port], product.arrays.get(f"{port}_scale")
+            is_sparse = isinstance(op, SparseMatmul) and op.sparse_port == port
+            metadata = operand(product.arrays["metadata"], *matrix) if is_sparse else None
+            blocks = tuple(values.dims[dim] // scales.dims[dim] for dim in (-2, -1)[::order]) if scales else ()
+            scaling = product.scalings.get(port)
+            return _Side(operand(values, *matrix), metadata, scaling, scales and operand(scales, *matrix), blocks)
+
+        a, b = side("a", 1, rows, depth), side("b", -1, depth, columns)
+        if b.metadata:
+            a, b, rows, columns = b, a, columns, rows
+        batch, rows = _fold_batch(batch, rows, a, b)
+        batch, columns = _fold_batch(batch, columns, b, a)
+        if not a.metadata and is_stored_by_columns(group, rows):
             a, b, rows, columns = b, a, columns, rows
 
         tables = [each.strides for each in group.strided]
-        batch_spans = coalesce(batch, [*tables, *(each.strides for each in (a, b, *metadata))])
+        batch_spans = coalesce(batch, [*tables, *a.tables, *b.tables])
         row_spans, column_spans = coalesce(rows, tables), coalesce(columns, tables)
 
         def matrix(access: Access, axes: Axes) -> Matrix:
@@ -155,8 +185,12 @@ class MatrixGemm(Gemm):
             batch_strides = tuple(span.stride(strides) for span in batch_spans)
             return Matrix(access, own.extent, own.stride(strides), along_k.stride(strides), batch_strides)
 
+        def scaled(side: _Side, axes: Axes) -> Matrix:
+            scales = side.scales and Scales(matrix(side.scales, axes), *side.blocks)
+            return matrix(side.values, axes)._replace(scaling=side.scaling, scales=scales)
+
         space = Space((*batch_spans, *row_spans, *column_spans))
-        matrices = matrix(a, rows), matrix(b, columns), matrix(metadata[0], rows) if metadata else None
+        matrices = scaled(a, rows), scaled(b, columns), a.metadata and matrix(a.metadata, rows)
         return cls(group, product.node, k, space, len(batch_spans), len(row_spans), *matrices)
 
 
@@ -176,13 +210,13 @@ def element_type(node: Node, k: int) -> DataType:
     return arithmetic
 
 
-def _fold_batch(
-    batch: Axes, own: Axes, tables: Sequence[AxisStrides], partners: Sequence[AxisStrides]
-) -> tuple[Axes, Axes]:
+def _fold_batch(batch: Axes, own: Axes, side: _Side, partner: _Side) -> tuple[Axes, Axes]:
     """Moves batch axes that only continue an operand's rows into those rows: [B, S, K] @ W is one tall matmul."""
-    kept = list(batch)
+    kept, tables, partners = list(batch), side.tables, partner.tables
+    if side.scales and side.blocks[0] > 1:  # whose stride is not that from row to row
+        partners.append(side.scales.strides)
     for axis in reversed(batch):
-        is_own = tables[0].get(axis) and not any(partner.get(axis) for partner in partners)
+        is_own = tables[0].get(axis) and not any(table.get(axis) for table in partners)
         if is_own and len(coalesce((axis, *own), tables)) == 1:
             own = (axis, *own)
             kept.remove(axis)

@@ -1,0 +1,150 @@
+"""What a matmul does to an operand as it loads it, so that a narrow source never gets a widened copy in memory.
+
+That is any views and exact casts, and among them one multiplication by a scale that is the same across rows, along k,
+or within blocks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from hipgraph.data_types import FP8_TYPES, DataType, holds
+from hipgraph.ops import BroadcastTo, Node, Permute, Pointwise, PointwiseMode, Reshape
+from hipgraph.tensor import Tensor
+from hipgraph_hip.fusion.axes import Axes, AxisStrides, Index, axis_strides, flatten, leaves, new_axes, project
+from hipgraph_hip.fusion.group import Scaling
+from hipgraph_hip.fusion.ledger import Ledger, index_before_view
+from hipgraph_hip.memory import Array
+
+_SOURCE_TYPES = (DataType.INT8, DataType.UINT8, *FP8_TYPES, DataType.HALF, DataType.BFLOAT16)
+
+
+@dataclass(frozen=True)
+class Prologue:
+    nodes: Sequence[Node]
+    source: Array
+    """With the operand's dims."""
+    scaling: Scaling | None = None
+    scales: Array | None = None
+    """With the operand's batch dims, and last two dims that divide the operand's."""
+
+
+def find_prologue(ledger: Ledger, operand: Tensor, materialize: Callable[[Tensor], Array]) -> Prologue | None:
+    """None unless `operand` comes from a narrower tensor in a way that a loader can follow."""
+    steps, source, scale = _trace(ledger, operand)
+    if source.data_type not in _SOURCE_TYPES or not steps or not _rounds_as_a_loader_does(steps, operand):
+        return None
+    index = tuple(new_axes(dim) for dim in operand.dims)
+    source_index = _index_before(steps, index, source)
+    if source_index is None:
+        return None
+    if scale is None:
+        array = _in_blocks(materialize(source), source_index, index, block_dims=0)
+        return array and Prologue(steps[::-1], array)
+
+    product = next(step for step in steps if _is_mode(step, PointwiseMode.MUL))
+    scale_steps, origin = _exact_origin(ledger, scale)
+    product_index = _index_before(steps[: steps.index(product)], index, product.result)
+    assert product_index is not None
+    scale_index = _index_before(scale_steps, project(product_index, scale.dims), origin)
+    if scale_index is None or (all(index[-2:]) and set(flatten(index[-2:])) <= set(flatten(scale_index))):
+        return None
+    array = _in_blocks(materialize(source), source_index, index, block_dims=0)
+    scales = None if origin.is_scalar else _in_blocks(materialize(origin), scale_index, index, block_dims=2)
+    if not (array and (scales or origin.is_scalar)):
+        return None
+    scaling = Scaling(product.result.data_type, operand.data_type, origin if origin.is_scalar else None)
+    return Prologue([*scale_steps[::-1], *steps[::-1]], array, scaling, scales)
+
+
+def _trace(ledger: Ledger, operand: Tensor) -> tuple[list[Node], Tensor, Tensor | None]:
+    """The nodes back to the nearest of the narrowest tensors on the way, that tensor, and any scale between."""
+    steps: list[Node] = []
+    tensor, scale = operand, None
+    found = (steps.copy(), tensor, scale)
+    while node := _waiting_producer(ledger, tensor):
+        if _is_mode(node, PointwiseMode.MUL) and scale is None and node.arithmetic_type is DataType.FLOAT:
+            origins = {each: _exact_origin(ledger, each)[1] for each in node.operands}
+            tensor, scale = sorted(node.operands, key=lambda x: (-origins[x].element_count, origins[x].data_type.size))
+        elif _is_view_or_cast(node):
+            (tensor,) = node.operands
+        else:
+            break
+        steps.append(node)
+        if tensor.data_type.size < found[1].data_type.size and not tensor.is_scalar:
+            found = (steps.copy(), tensor, scale)
+    return found  # type: ignore[return-value]
+
+
+def _rounds_as_a_loader_does(steps: Sequence[Node], operand: Tensor) -> bool:
+    """Nothing is lost, except in the product's own type and after that in the operand's."""
+    holder, is_scaled = None, False
+    for step in reversed(steps):
+        result = step.result.data_type
+        if _is_mode(step, PointwiseMode.MUL):
+            holder, is_scaled = result, True
+            if not all(each.is_floating and each.size > 1 for each in (result, operand.data_type)):
+                return False
+        elif is_scaled and result is operand.data_type and not holds(result, holder):
+            holder = result
+        elif not holds(result, holder := holder or step.operands[0].data_type):
+            return False
+    return True
+
+
+def _exact_origin(ledger: Ledger, tensor: Tensor) -> tuple[list[Node], Tensor]:
+    """The views and exact casts that lead to `tensor`, last first, and where they start."""
+    steps = []
+    while (node := _waiting_producer(ledger, tensor)) and _is_view_or_cast(node):
+        if not holds(tensor.data_type, node.operands[0].data_type):
+            break
+        steps.append(node)
+        (tensor,) = node.operands
+    return steps, tensor
+
+
+def _waiting_producer(ledger: Ledger, tensor: Tensor) -> Node | None:
+    """Its node, unless some kernel has to compute it anyway."""
+    is_due = tensor in ledger.in_memory or tensor in ledger.epilogues or tensor in ledger.given
+    return None if is_due else ledger.producers.get(tensor)
+
+
+def _is_mode(node: Node, mode: PointwiseMode) -> bool:
+    return isinstance(node.op, Pointwise) and node.op.mode is mode
+
+
+def _is_view_or_cast(node: Node) -> bool:
+    return isinstance(node.op, Permute | Reshape | BroadcastTo) or _is_mode(node, PointwiseMode.IDENTITY)
+
+
+def _index_before(steps: Sequence[Node], index: Index, start: Tensor) -> Index | None:
+    """The index of `start`, given that of the result of the first of `steps`, which lead back to it."""
+    for step, before in zip(steps, [*(step.result for step in steps[1:]), start], strict=False):
+        earlier = project(index, before.dims) if isinstance(step.op, Pointwise) else index_before_view(step, index)
+        if earlier is None:
+            return None
+        index = earlier
+    return index
+
+
+def _in_blocks(array: Array, own_index: Index, index: Index, *, block_dims: int) -> Array | None:
+    """`array` with a dim for each of `index`. In the last `block_dims`, an element may stand for a block."""
+    table = axis_strides(own_index, array.strides)
+    dims, strides = [], []
+    for dim, axes in enumerate(map(leaves, index)):
+        while axes and dim >= len(index) - block_dims and not table.get(axes[-1]):
+            axes = axes[:-1]
+        stride = _one_stride(axes, table)
+        if stride is None:
+            return None
+        dims.append(math.prod(axis.extent for axis in axes))
+        strides.append(stride)
+    return replace(array, dims=tuple(dims), strides=tuple(strides))
+
+
+def _one_stride(axes: Axes, table: AxisStrides) -> int | None:
+    stride = table.get(axes[-1], 0) if axes else 0
+    is_even = all(table.get(axis, 0) == even for axis, even in axis_strides((axes,), (stride,)).items())
+    return stride if is_even else None

@@ -1,0 +1,96 @@
+// A loader for a 2:4 sparse A. `Values` loads the kept values, as a matrix of half the depth, and this adds their
+// positions. If EXPANDS, it writes the dense tile that they stand for, and else the tile of sparse_tile.hip.
+
+constexpr int GROUP = 4, GROUP_BITS = 2 * POSITION_BITS;
+
+// One of the two dense chunks that a chunk of kept values stands for.
+DEVICE Chunk expanded(const Chunk& kept, u32 positions, int half) {
+  auto position = [&](int value) { return positions >> POSITION_BITS * value & (GROUP - 1); };
+  if constexpr (sizeof(Element) > 2) {
+    return Chunk::of_bits([&](int k) {
+      const int dense = half * CHUNK_K + k, first = dense / GROUP * 2;
+      const u32 place = dense % GROUP;
+      return position(first) == place ? kept.bits(first) : position(first + 1) == place ? kept.bits(first + 1) : 0;
+    });
+  } else {
+    // A group fits in one or two words, where a shift puts each value in its place.
+    using Group = Choose<sizeof(Element) == 1, u32, u64>;
+    constexpr int GROUP_WORDS = sizeof(Group) / 4, BITS = 8 * sizeof(Element);
+    Chunk dense;
+    UNROLL for (int word = 0; word < Chunk::WORDS; ++word) {
+      const int first = half * CHUNK_K / 2 + word / GROUP_WORDS * 2;
+      auto placed = [&](int value) { return Group(kept.bits(value)) << BITS * position(value); };
+      dense.words[word] = (placed(first) | placed(first + 1)) >> word % GROUP_WORDS * 32;
+    }
+    return dense;
+  }
+}
+
+template <class Values, Lay LAY, bool EXPANDS>
+struct SparseLoader : Values {
+  using Values::OWN_PIECES, Values::PIECE_ROWS, Values::is_idle, Values::row_of, Values::chunk_of;
+
+  const u8* metadata;
+  Index row_offsets[OWN_PIECES], row_stride, k_stride;
+  Sidecar<u8, PIECE_ROWS, POSITION_BYTES, LAY> staged[OWN_PIECES];
+  int edge_values;
+
+  DEVICE SparseLoader(const Values& values, const u8* metadata, Index first_row, Index rows, Index row_stride,
+                      Index k_stride)
+      : Values(values), metadata(metadata), row_stride(row_stride), k_stride(LAY == Lay::BY_ROWS ? 1 : k_stride) {
+    UNROLL for (int i = 0; i < OWN_PIECES; ++i) row_offsets[i] = Values::row_inside(i, first_row, rows) * row_stride;
+  }
+
+  template <bool EDGE>
+  DEVICE void fetch(Index first_k, Index end_k) {
+    const Index first = first_k >> 1, end = end_k >> 1;
+    const Index last_byte = (end - 1) / POSITIONS_PER_BYTE + 1 - (LAY == Lay::BY_ROWS ? POSITION_BYTES : 1);
+    if (EDGE) edge_values = end - first;
+    Values::template fetch<EDGE>(first, end);
+    if (is_idle()) return;
+    UNROLL for (int i = 0; i < OWN_PIECES; ++i) {
+      const Index own = Bits<Index>(first + chunk_of(i) * CHUNK_K) / POSITIONS_PER_BYTE;
+      staged[i].load([&](int row, int byte) {
+        const Index inside = EDGE ? smaller(own + byte, last_byte) : own + byte;
+        return metadata + (row_offsets[i] + row * row_stride + inside * k_stride);
+      });
+    }
+  }
+
+  template <bool EDGE>
+  DEVICE u32 positions(int i, int row) const {
+    u32 bits = staged[i].row_bits(row);
+    if constexpr (CHUNK_K < POSITIONS_PER_BYTE) bits >>= chunk_of(i) % 2 * GROUP_BITS;
+    if constexpr (EDGE) {
+      // Past the end the values are 0, but an instruction still needs two rising positions.
+      constexpr u32 FIRST_TWO_OF_EACH_GROUP = 0x44444444;
+      const int inside = edge_values - chunk_of(i) * CHUNK_K;
+      const u32 past_end = inside <= 0 ? ~0u : inside >= CHUNK_K ? 0 : ~0u << POSITION_BITS * inside;
+      bits = (bits & ~past_end) | (FIRST_TWO_OF_EACH_GROUP & past_end);
+    }
+    return bits;
+  }
+
+  template <bool EDGE>
+  DEVICE void commit(u8* tile) const {
+    if (is_idle()) return;
+    UNROLL for (int i = 0; i < OWN_PIECES; ++i) {
+      const int from = Values::first_alike(i), rows_on = Values::rows_from_first_alike(i);
+      const SparseCursor first = afresh(SparseCursor{SparseCursor::values_at(row_of(from), chunk_of(from)),
+                                                     SparseCursor::positions_at(row_of(from), chunk_of(from))});
+      UNROLL for (int row = 0; row < PIECE_ROWS; ++row) {
+        const SparseCursor cursor = first.plus(rows_on + row, 0);
+        const Chunk kept = Values::template chunk<EDGE>(i, row);
+        const u32 bits = positions<EDGE>(i, row);
+        if constexpr (EXPANDS) {
+          // The values' place is that of the first dense chunk for even pieces, and of the second for odd ones.
+          const Cursor even = {cursor.values.offset ^ chunk_of(from) % 2 * CHUNK_BYTES};
+          UNROLL for (int half = 0; half < 2; ++half) expanded(kept, bits, half).store(tile + even.plus(0, half).offset);
+        } else {
+          kept.store(tile + cursor.values.offset);
+          Positions{{bits}}.store(tile + cursor.positions.offset);
+        }
+      }
+    }
+  }
+};

@@ -1,0 +1,106 @@
+"""The form in which the portable loop multiplies: its instruction, and the type that the operands take for it."""
+
+from typing import NamedTuple
+
+from hipgraph.data_types import DataType
+from hipgraph_hip.policy import Policy
+from hipgraph_hip.schedule.matmul.gemm import Gemm, MatrixGemm
+from hipgraph_hip.schedule.matmul.portable_tiles import FMA, MMA_SYNC, Instruction, matrix_instruction
+from hipgraph_hip.target import Target
+
+_OCP = frozenset({DataType.FP8_E4M3, DataType.FP8_E5M2})
+_FNUZ = frozenset({DataType.FP8_E4M3_FNUZ, DataType.FP8_E5M2_FNUZ})
+_SPARSE_TYPES = frozenset({DataType.HALF, DataType.BFLOAT16, DataType.INT8})
+
+
+class Form(NamedTuple):
+    instruction: Instruction
+    a: DataType
+    """The type of A's tile. Only in fp8 can that of B's be another."""
+    b: DataType
+    is_sparse: bool = False
+    """Whether the instruction is the sparse one."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.a.is_minifloat
+
+    @property
+    def atom(self) -> str:
+        """The struct that takes one step."""
+        return "SparseMma" if self.is_sparse else "Fp8Mma" if self.is_fp8 else "Mma"
+
+    @property
+    def files(self) -> list[str]:
+        """Those that define it."""
+        files = [self.instruction.file]
+        if self.is_sparse:
+            files.append(f"sparse_{self.instruction.file}")
+        elif self.is_fp8:
+            files.append("fp8_mma_sync" if self.instruction is MMA_SYNC else "fp8_amd")
+        return [f"mma/{file}" for file in files]
+
+    @property
+    def title(self) -> str:
+        if self.is_sparse:
+            return "mma.sp" if self.instruction is MMA_SYNC else "SMFMAC"
+        return "dot4" if (self.instruction, self.a) == (FMA, DataType.INT8) else self.instruction.title
+
+    @property
+    def types(self) -> str:
+        return str(self.a) if self.a is self.b else f"{self.a} and {self.b}"
+
+
+def dense_form(element: DataType, policy: Policy) -> Form:
+    target = policy.target
+    instruction = matrix_instruction(target, element, tf32=policy.tf32)
+    if instruction is not FMA:
+        return Form(instruction if policy.uses_matrix_cores else FMA, element, element)
+    would_tf32 = matrix_instruction(target, element, tf32=True) is not FMA
+    note = f"it uses no matrix instruction for {element} on {target.chip}" + "; tf32=True would" * would_tf32
+    return Form(FMA, element, element, notes=(note,))
+
+
+def matrix_form(gemm: MatrixGemm, policy: Policy) -> Form:
+    target = policy.target
+    form = dense_form(_converted_type(gemm, target), policy)
+    if form.instruction is FMA:
+        return form
+    wants_sparse = gemm.metadata is not None and _has_sparse_instructions(target)
+    a, b = gemm.a.access.data_type, gemm.b.access.data_type
+    if gemm.is_plain and form.a.size == 2 and {a, b} <= fp8_types(target, is_sparse=wants_sparse):
+        form = form._replace(a=a, b=b)
+    elif gemm.is_plain and a.is_minifloat and b.is_minifloat:
+        kind = "sparse instruction" if wants_sparse else "instruction"
+        form = form._replace(notes=(f"it converts its operands, as {target.chip} has no {kind} for {a} by {b}",))
+    if gemm.metadata is None:
+        return form
+    if not (wants_sparse and (form.is_fp8 or form.a in _SPARSE_TYPES)):
+        obstacle: str | None = f"it uses no sparse instruction for {form.types} on {target.chip}"
+    else:
+        obstacle = policy.sparse_fault(form.a, form.b)
+    if obstacle:
+        return form._replace(notes=(*form.notes, f"it expands its sparse operand, because {obstacle}"))
+    return form._replace(is_sparse=True)
+
+
+def fp8_types(target: Target, *, is_sparse: bool) -> frozenset[DataType]:
+    """Those that the chip's matrix instructions take."""
+    if target.chip == "gfx942":
+        return _FNUZ
+    capability = target.compute_capability
+    # From sm_90 until sm_120, NVIDIA's compiler converts for each instruction, which `mma.sp` outruns.
+    is_on_nvidia = capability >= 89 and not (is_sparse and 90 <= capability < 120)
+    return _OCP if is_on_nvidia or target.chip.startswith(("gfx950", "gfx120")) else frozenset()
+
+
+def _has_sparse_instructions(target: Target) -> bool:
+    return target.compute_capability >= 80 or target.chip in ("gfx942", "gfx950")
+
+
+def _converted_type(gemm: Gemm, target: Target) -> DataType:
+    """Either 16-bit type holds 8-bit operands. NVIDIA converts faster to float16, whose subnormals gfx90a flushes."""
+    are_8_bit = all(gemm.node.inputs[port].data_type.size == 1 for port in "ab")
+    prefers_half = are_8_bit and target.vendor == "nvidia" and gemm.element_type is DataType.BFLOAT16
+    return DataType.HALF if prefers_half else gemm.element_type

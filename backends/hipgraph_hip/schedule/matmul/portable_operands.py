@@ -1,0 +1,98 @@
+"""The settings and arguments of kernels/matmul/portable_operands.hip."""
+
+from typing import TypeAlias
+
+from hipgraph.ops.sparse import GROUP
+from hipgraph_hip.expression import C_TYPES, value_type
+from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
+from hipgraph_hip.schedule.matmul.gemm import FieldSpec, Matrix, MatrixGemm, Operands
+from hipgraph_hip.schedule.matmul.portable_forms import Form
+from hipgraph_hip.schedule.space import is_aligned
+
+_MOST_TRANSPOSED_ROWS = 8
+_KEPT_PER_GROUP = 2
+_POSITIONS_PER_BYTE = 2 * _KEPT_PER_GROUP
+_FILES = [f"matmul/{name}" for name in ("sidecar", "scaled_loader", "sparse_loader", "portable_operands")]
+
+_Settings: TypeAlias = dict[str, int | bool | str]
+
+
+def matrix_operands(gemm: MatrixGemm, form: Form) -> Operands:
+    chunk = VECTOR_BYTES // form.a.size
+    a_depth = gemm.k // GROUP * _KEPT_PER_GROUP if gemm.metadata else gemm.k
+    settings: _Settings = {"IS_SPARSE": gemm.metadata is not None, "EXPANDS": not form.is_sparse}
+    fields: list[FieldSpec] = []
+    piece_rows = {}
+    for name, matrix, depth in (("a", gemm.a, a_depth), ("b", gemm.b, gemm.k)):
+        rows = 1 if matrix.is_k_major else min(chunk, _MOST_TRANSPOSED_ROWS)
+        is_vector = _has_k_runs(matrix, depth, chunk) if matrix.is_k_major else _has_row_runs(matrix, rows)
+        piece_rows[name] = rows if is_vector else 1
+        prefix = name.upper()
+        settings |= {
+            prefix: C_TYPES[matrix.access.data_type],
+            f"{prefix}_K_MAJOR": matrix.is_k_major,
+            f"{prefix}_VECTOR": is_vector,
+            **_scale_settings(prefix, matrix, depth, chunk, piece_rows[name]),
+        }
+        fields += [*_fields(name, matrix), *_scale_fields(name, matrix)]
+
+    metadata, chunk_bytes = gemm.metadata, ceil_div(chunk, _POSITIONS_PER_BYTE)
+    fields += _fields("metadata", metadata) if metadata else []
+    settings |= _runs("METADATA", metadata, ceil_div(a_depth, _POSITIONS_PER_BYTE), chunk_bytes, piece_rows["a"])
+    title = "sparse matmul" if metadata else "matmul"
+    return Operands(title, _FILES, settings, fields, bool(settings["A_VECTOR"] and settings["B_VECTOR"]))
+
+
+def _fields(name: str, matrix: Matrix) -> list[FieldSpec]:
+    return [
+        (name, f"const {C_TYPES[matrix.access.data_type]}*", matrix.access.array),
+        (f"{name}_row_stride", "Index", matrix.row_stride),
+        (f"{name}_k_stride", "Index", matrix.k_stride),
+        (f"{name}_batch_strides", "Index", matrix.batch_strides),
+    ]
+
+
+def _scale_fields(name: str, matrix: Matrix) -> list[FieldSpec]:
+    if matrix.scales:
+        return _fields(f"{name}_scale", matrix.scales.matrix)
+    if not matrix.scaling:
+        return []
+    scalar = matrix.scaling.scalar
+    assert scalar
+    content = scalar if scalar.is_runtime_scalar or scalar.value is None else scalar.value
+    return [(f"{name}_scale", value_type(scalar.data_type), content)]
+
+
+def _scale_settings(prefix: str, matrix: Matrix, depth: int, chunk: int, piece_rows: int) -> _Settings:
+    scaling, (scales, row_block, k_block) = matrix.scaling, matrix.scales or (None, 0, 0)
+    # A block that spans its dim is given as 0, which keeps that size out of the source.
+    rows = row_block if scales and scales.row_stride else 0
+    along_k = k_block if scales and scales.k_stride else 0
+    return {
+        f"{prefix}Scaled": C_TYPES[scaling.scaled_type] if scaling else "void",
+        f"{prefix}Declared": C_TYPES[scaling.declared_type] if scaling else "void",
+        f"{prefix}Scale": C_TYPES[scales.access.data_type] if scales else "void",
+        f"{prefix}_SCALE_ROWS": rows,
+        f"{prefix}_SCALE_DEPTH": along_k,
+        **_runs(f"{prefix}_SCALE", scales, depth, chunk if along_k == 1 else 1, piece_rows if rows == 1 else 1),
+    }
+
+
+def _runs(prefix: str, sidecar: Matrix | None, depth: int, k_run: int, row_run: int) -> _Settings:
+    """What `lay_of` of matmul/sidecar.hip takes."""
+    return {
+        f"{prefix}_K_RUNS": sidecar is not None and k_run > 1 and _has_k_runs(sidecar, depth, k_run),
+        f"{prefix}_ROW_RUNS": sidecar is not None and row_run > 1 and _has_row_runs(sidecar, row_run),
+    }
+
+
+def _has_k_runs(matrix: Matrix, depth: int, length: int) -> bool:
+    return matrix.k_stride == 1 and _are_whole_runs(matrix, depth, matrix.row_stride, length)
+
+
+def _has_row_runs(matrix: Matrix, length: int) -> bool:
+    return matrix.row_stride == 1 and _are_whole_runs(matrix, matrix.rows, matrix.k_stride, length)
+
+
+def _are_whole_runs(matrix: Matrix, extent: int, across: int, length: int) -> bool:
+    return extent % length == 0 and is_aligned(matrix.access.array, [across, *matrix.batch_strides], length)
