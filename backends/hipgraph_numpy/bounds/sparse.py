@@ -26,7 +26,7 @@ def sparse_matmul_bounds(node: Node, inputs: Mapping[str, Bounds], *, tf32: bool
 
     def times(other: Bounds) -> Bounds:
         a, b = (sparse, other)[::order]
-        return matmul_bounds(op.as_dense(node), a, b, tf32=tf32)
+        return matmul_bounds(op.as_dense(node), a, b, tf32=tf32, is_sparse=True)
 
     with_zeros = times(dense)
     is_special = ~(np.isfinite(dense.low) & np.isfinite(dense.high)) | dense.may_be_nan

@@ -1,0 +1,1 @@
+"""Runs hipSPARSELt's test definitions on hipgraph. docs/sparse.md describes it."""
