@@ -21,7 +21,7 @@ from hipgraph.device import HOST
 from hipgraph.errors import BindingError
 from hipgraph.program import Program
 from hipgraph.running.checks import check_array
-from hipgraph.running.runner import host_view
+from hipgraph.running.runner import host_elements
 from hipgraph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -119,6 +119,8 @@ class WeakCheck:
 class Report:
     mismatches: list[Mismatch]
     weak_checks: list[WeakCheck]
+    bounds: list[Bounds]
+    """Of each output."""
 
 
 def check(graph: Graph, inputs: Sequence[Any], outputs: Sequence[Any], *, tf32: bool = False) -> list[Mismatch]:
@@ -137,7 +139,7 @@ def report(graph: Graph, inputs: Sequence[Any], outputs: Sequence[Any], *, tf32:
     bounds = allowed(graph, inputs, tf32=tf32)
     wide = map(WeakCheck, graph.outputs, map(_wide_count, _expected(graph, inputs), bounds))
     weak_checks = [weak for weak in wide if weak.count > _WIDE_SHARE * weak.tensor.element_count]
-    return Report(_mismatches(graph, inputs, results, bounds), weak_checks)
+    return Report(_mismatches(graph, inputs, results, bounds), weak_checks, bounds)
 
 
 def allowed(graph: Graph, inputs: Sequence[Any], *, tf32: bool = False) -> list[Bounds]:
@@ -156,7 +158,7 @@ def _host_arrays(tensors: Sequence[Tensor], values: Sequence[Any], role: str) ->
 def _host_array(tensor: Tensor, value: Any) -> NDArray[Any]:
     if not tensor.is_runtime_scalar:
         check_array(tensor, value, HOST)
-    return host_view(tensor, value)
+    return host_elements(tensor, value)
 
 
 def _expected(graph: Graph, inputs: Sequence[Any]) -> list[NDArray[Any]]:

@@ -30,6 +30,11 @@ class DataType(enum.Enum):
     INT8 = 7
     FP8_E4M3 = 8
     FP8_E5M2 = 9
+    FP8_E8M0 = 10
+    FP4_E2M1 = 11
+    FP6_E2M3 = 12
+    FP6_E3M2 = 13
+    INT4 = 14
     INT64 = 15
     BOOLEAN = 16
     FP8_E4M3_FNUZ = 17
@@ -44,8 +49,17 @@ class DataType(enum.Enum):
 
     @property
     def size(self) -> int:
-        """Bytes per element."""
+        """Bytes per element, when it is not packed."""
         return self.numpy.itemsize
+
+    @property
+    def bits(self) -> int:
+        return _PACKED_BITS.get(self, 8 * self.size)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the elements of an input or output share bytes. `hipgraph.packing` says how."""
+        return self in _PACKED_BITS
 
     @property
     def is_floating(self) -> bool:
@@ -63,7 +77,7 @@ class DataType(enum.Enum):
 
     @property
     def is_integer(self) -> bool:
-        return self.numpy.kind in "iu"
+        return self.numpy.kind in "iu" or self is DataType.INT4
 
 
 _NUMPY: dict[DataType, np.dtype[Any]] = {
@@ -80,7 +94,15 @@ _NUMPY: dict[DataType, np.dtype[Any]] = {
     DataType.FP8_E5M2: np.dtype(ml_dtypes.float8_e5m2),
     DataType.FP8_E4M3_FNUZ: np.dtype(ml_dtypes.float8_e4m3fnuz),
     DataType.FP8_E5M2_FNUZ: np.dtype(ml_dtypes.float8_e5m2fnuz),
+    DataType.FP8_E8M0: np.dtype(ml_dtypes.float8_e8m0fnu),
+    DataType.FP6_E2M3: np.dtype(ml_dtypes.float6_e2m3fn),
+    DataType.FP6_E3M2: np.dtype(ml_dtypes.float6_e3m2fn),
+    DataType.FP4_E2M1: np.dtype(ml_dtypes.float4_e2m1fn),
+    DataType.INT4: np.dtype(ml_dtypes.int4),
 }
+_PACKED_BITS = {DataType.FP6_E2M3: 6, DataType.FP6_E3M2: 6, DataType.FP4_E2M1: 4, DataType.INT4: 4}
+FP4_PAIR = "float4_e2m1fn_x2"
+"""PyTorch's name for a byte that holds two fp4 elements."""
 _NAMES = {data_type: dtype.name for data_type, dtype in _NUMPY.items()}
 _BY_NUMPY: dict[object, DataType] = {
     **{key: data_type for data_type, dtype in _NUMPY.items() for key in (dtype, dtype.type)},
@@ -96,6 +118,7 @@ _BY_NAME = {
     **{name: data_type for data_type, name in _NAMES.items()},
     **{data_type.name.lower(): data_type for data_type in DataType},
     **{"fp64": DataType.DOUBLE, "fp32": DataType.FLOAT, "fp16": DataType.HALF, "bf16": DataType.BFLOAT16},
+    FP4_PAIR: DataType.FP4_E2M1,
 }
 
 
@@ -112,13 +135,16 @@ def as_data_type(spelling: DataTypeLike) -> DataType:
 
 def holds(wide: DataType, narrow: DataType) -> bool:
     """Whether every value of `narrow` is exactly a value of `wide`."""
-    if wide is narrow or narrow is DataType.BOOLEAN:
+    if wide is narrow or wide is DataType.FP8_E8M0:
+        return wide is narrow
+    if narrow is DataType.BOOLEAN:
         return True
     if wide.is_floating and narrow.is_floating:
-        return wide.size > narrow.size and float(wide.limits.max) >= float(narrow.limits.max)
+        ours, theirs = wide.limits, narrow.limits
+        return wide.bits > narrow.bits and ours.nmant >= theirs.nmant and float(ours.max) >= float(theirs.max)
     if wide.is_floating:
-        return wide.limits.nmant + 1 >= 8 * narrow.size
-    return narrow.is_integer and wide.is_integer and wide.size > narrow.size
+        return wide.limits.nmant + 1 >= narrow.bits and float(wide.limits.max) >= -integer_range(narrow)[0]
+    return narrow.is_integer and wide.is_integer and wide is not DataType.UINT8 and wide.bits > narrow.bits
 
 
 def widest_floating(data_types: Iterable[DataType]) -> DataType:
@@ -141,13 +167,16 @@ def as_number(value: object) -> Number | None:
 
 
 def fits_integer(value: Number, data_type: DataType) -> bool:
-    low, high = (0, 1) if data_type is DataType.BOOLEAN else _integer_range(data_type)
+    low, high = integer_range(data_type)
     return low <= value <= high and value == int(value)
 
 
-def _integer_range(data_type: DataType) -> tuple[int, int]:
-    limits = np.iinfo(data_type.numpy)
-    return limits.min, limits.max
+def integer_range(data_type: DataType) -> tuple[int, int]:
+    """The least and greatest value of an integer or boolean type."""
+    if data_type is DataType.BOOLEAN:
+        return 0, 1
+    least = 0 if data_type is DataType.UINT8 else -(1 << (data_type.bits - 1))
+    return least, least + (1 << data_type.bits) - 1
 
 
 def round_number(value: Number, data_type: DataType) -> Number:

@@ -83,6 +83,10 @@ class Tensor:
             return f"dims {dims} with strides {strides} do not fit in a 64-bit address space"
         if self.is_scalar and (self.element_count != 1 or self.is_virtual):
             return f"a constant or runtime scalar has one element and is not virtual, got dims {dims}"
+        if self.is_scalar and (self.data_type.is_packed or self.data_type is DataType.FP8_E8M0):
+            return f"a constant or runtime scalar cannot be {self.data_type}; use float32, and g.cast"
+        if self.ragged and self.data_type.is_packed:
+            return f"a ragged tensor's elements must be whole bytes, got {self.data_type}"
         if self.ragged and (self.is_virtual or self.is_scalar):
             return "a ragged tensor must be an input or output array"
         return None

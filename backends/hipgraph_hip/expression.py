@@ -6,10 +6,8 @@ Only positions and types reach the source. Names from the graph never do, and si
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from hipgraph.data_types import DataType
-from hipgraph.ops import Elementwise, Pointwise, PointwiseMode
+from hipgraph.data_types import DataType, integer_range
+from hipgraph.ops import Elementwise, Node, Pointwise, PointwiseMode
 from hipgraph.ops.pointwise import is_copy
 from hipgraph_hip.arguments import Arguments
 from hipgraph_hip.fusion.axes import Axes
@@ -27,6 +25,7 @@ from hipgraph_hip.fusion.group import (
     Total,
     Value,
 )
+from hipgraph_hip.lowering.intrinsic import Intrinsic
 from hipgraph_hip.schedule.space import Space
 
 C_TYPES = {
@@ -43,6 +42,11 @@ C_TYPES = {
     DataType.FP8_E5M2: "e5m2",
     DataType.FP8_E4M3_FNUZ: "e4m3_fnuz",
     DataType.FP8_E5M2_FNUZ: "e5m2_fnuz",
+    DataType.FP8_E8M0: "e8m0",
+    DataType.FP6_E2M3: "e2m3",
+    DataType.FP6_E3M2: "e3m2",
+    DataType.FP4_E2M1: "e2m1",
+    DataType.INT4: "i4",
 }
 
 _TEMPLATE = """\
@@ -224,6 +228,9 @@ class _Writer:
                 return f"convert<{c_type}>({C_TYPES[node.arithmetic_type]}(product[i]))"
             case Apply(node) if is_copy(node):
                 return self.names[value.operands[0]]
+            case Apply(Node(op=Intrinsic(function, data_type))):
+                operands = ", ".join(self.operand(operand, operand.data_type) for operand in value.operands)
+                return f"op::{function}<{C_TYPES[data_type]}>({operands})"
             case Apply():
                 return f"convert<{c_type}>({self._call(value)})"
 
@@ -267,10 +274,10 @@ class _Writer:
 def _literal(value: float, data_type: DataType) -> str:
     c_type = value_type(data_type)
     if not data_type.is_floating:
-        limits = np.iinfo(data_type.numpy if data_type.is_integer else np.uint8)
-        whole = int(min(max(value, limits.min), limits.max))
+        least, most = integer_range(data_type)
+        whole = int(min(max(value, least), most))
         # C has no literal for the lowest value.
-        return f"{c_type}({whole + 1} - 1)" if whole == limits.min else f"{c_type}({whole})"
+        return f"{c_type}({whole + 1} - 1)" if whole == least else f"{c_type}({whole})"
     return f"{c_type}({'-' * (value < 0)}infinity())" if math.isinf(value) else f"{c_type}({value!r})"
 
 

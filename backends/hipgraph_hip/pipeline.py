@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from hipgraph import layout
+from hipgraph import layout, packing
 from hipgraph.backend import Placement
 from hipgraph.building.draft import copy_node
 from hipgraph.ops import Node
@@ -17,6 +17,7 @@ from hipgraph_hip.fusion.fuser import FusionRules, fuse
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates, Kernel
 from hipgraph_hip.lowering.lower import lower
+from hipgraph_hip.lowering.packing import carrier, with_packing
 from hipgraph_hip.memory import VECTOR_BYTES, Array, Buffer, ceil_div, plan_workspace
 from hipgraph_hip.schedule.scheduler import Scheduler
 
@@ -33,7 +34,7 @@ class Build:
 
 def declared_placements(program: Program) -> dict[Tensor, Placement]:
     tensors = (*program.inputs, *program.outputs)
-    return {tensor: Placement(tensor.strides, VECTOR_BYTES) for tensor in tensors if not tensor.is_runtime_scalar}
+    return {t: Placement(packing.as_bytes(t).strides, VECTOR_BYTES) for t in tensors if not t.is_runtime_scalar}
 
 
 def first_candidate(group: Group, candidates: Candidates) -> Kernel:
@@ -49,15 +50,21 @@ def build(
     fuses: bool = True,
     choose: Chooser = first_candidate,
 ) -> Build:
-    arrays = {}
+    arrays, carriers = {}, {}
     for slot, tensor in enumerate((*program.inputs, *program.outputs)):
         if tensor in placements:
-            strides, alignment, length = placements[tensor]
-            dims = tensor.dims if length is None else (length,)
-            size = layout.span(dims, strides) * tensor.data_type.size
-            arrays[tensor] = Array(Buffer(slot, size, alignment), tensor.data_type, dims, strides)
+            held, (strides, alignment, length) = packing.as_bytes(tensor), placements[tensor]
+            dims = held.dims if length is None else (length,)
+            size = layout.span(dims, strides) * held.data_type.size
+            array = Array(Buffer(slot, size, alignment), held.data_type, dims, strides)
+            if tensor.data_type.is_packed:
+                carriers[tensor], array = carrier(tensor, array)
+            arrays[carriers.get(tensor, tensor)] = array
+    in_place = [(carriers.get(output, output), carriers.get(source, source)) for output, source in in_place]
 
-    nodes, rules = lower(program, scheduler.policy.target), FusionRules(fuses, scheduler.packing_order)
+    target = scheduler.policy.target
+    nodes = with_packing(lower(program, target), carriers, target)
+    rules = FusionRules(fuses, scheduler.packing_order)
     while True:
         groups = _fuse_in_place(nodes, arrays, rules, in_place)
         workspace_size = plan_workspace(_scratch_lifetimes(groups))

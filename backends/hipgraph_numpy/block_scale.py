@@ -2,10 +2,53 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from hipgraph.data_types import DataType
-from hipgraph.ops import Node
-from hipgraph_numpy.conversion import Array
+from hipgraph.ops import BlockScaleDequantize, BlockScaleQuantize, Node
+from hipgraph_numpy.conversion import Array, convert
 
 
 def block_scale(node: Node, inputs: Mapping[str, Array], arithmetic: DataType) -> dict[str, Array]:
-    raise NotImplementedError
+    x = convert(inputs["x"], arithmetic)
+    if isinstance(node.op, BlockScaleDequantize):
+        scale = convert(inputs["scale"], arithmetic)
+        return {"y": x * per_element(node, np.exp2(-scale) if node.op.is_negative_scale else scale)}
+    scale = least_scale(node, block_maxima(node, np.abs(x)))
+    return {"y": quotient(node, x, per_element(node, convert(scale, arithmetic))), "scale": scale}
+
+
+def per_element(node: Node, scale: Array) -> Array:
+    """Each block's entry, repeated for all of its elements."""
+    op, x = node.op, node.inputs["x"]
+    if isinstance(op, BlockScaleQuantize):
+        return np.repeat(scale, op.block_size, op.axis_in(x))
+    assert isinstance(op, BlockScaleDequantize)
+    for axis, size in enumerate(op.block_dims(x)):
+        scale = np.repeat(scale, size, axis) if size > 1 else scale
+    return scale[tuple(map(slice, x.dims))]
+
+
+def block_maxima(node: Node, values: Array) -> Array:
+    assert isinstance(node.op, BlockScaleQuantize)
+    axis = node.op.axis_in(node.inputs["x"])
+    blocks = values.reshape(*values.shape[:axis], -1, node.op.block_size, *values.shape[axis + 1 :])
+    return np.asarray(blocks.max(axis=axis + 1))
+
+
+def least_scale(node: Node, largest: Array) -> Array:
+    """`largest` over the limit of y's type, rounded up to the scale's type, but never to infinity."""
+    data_type, limit = node.outputs["scale"].data_type, BlockScaleQuantize.limit(node)
+    largest, most = largest.astype(np.float64), float(data_type.limits.max)
+    nearest = convert(np.minimum(largest / limit, most), data_type)
+    found = convert(nearest, DataType.DOUBLE)
+    is_short = (found * limit < largest) & (found < most)
+    return np.asarray(nearest.view(f"u{data_type.size}") + is_short).view(data_type.numpy)
+
+
+def quotient(node: Node, x: Array, scale: Array) -> Array:
+    """y before it is rounded. Only the types that would overflow need a clamp."""
+    y, data_type = np.where(scale == 0, 0, x / scale), node.result.data_type
+    if data_type.size == 1:
+        return y
+    return np.asarray(np.clip(y, -BlockScaleQuantize.limit(node), BlockScaleQuantize.limit(node)))

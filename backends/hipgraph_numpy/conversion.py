@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hipgraph.data_types import DataType, as_data_type, holds
+from hipgraph.data_types import DataType, as_data_type, holds, integer_range
 
 Array: TypeAlias = NDArray[Any]
 
@@ -16,6 +16,7 @@ _NAN_CODES = {
     DataType.FP8_E5M2: 0x7F,
     DataType.FP8_E4M3_FNUZ: 0x80,
     DataType.FP8_E5M2_FNUZ: 0x80,
+    DataType.FP8_E8M0: 0xFF,
 }
 
 
@@ -24,12 +25,12 @@ def convert(array: Array, data_type: DataType) -> Array:
     if array.dtype == data_type.numpy:
         return array
     source = as_data_type(array.dtype)
-    if source.is_minifloat:
+    if source.is_minifloat or source.is_packed:
         return np.asarray(_conversions_from(source, data_type)[array.view(np.uint8)])
     if data_type is DataType.BOOLEAN:
         return np.asarray(array != 0)
     if data_type.is_integer and source.is_floating:
-        return _round_to_integer(array, data_type.numpy)
+        return _round_to_integer(array, data_type)
     if (data_type is DataType.BFLOAT16 or data_type.is_minifloat) and not holds(DataType.FLOAT, source):
         # ml_dtypes goes through float32, which would round twice.
         array = _float32_rounded_to_odd(_float64_rounded_to_odd(array))
@@ -44,26 +45,31 @@ def convert(array: Array, data_type: DataType) -> Array:
 def _conversions_from(source: DataType, data_type: DataType) -> Array:
     """What each code becomes. Looking it up is several times faster than a cast."""
     with np.errstate(all="ignore"):
-        values = np.arange(256, dtype=np.uint8).view(source.numpy).astype(np.float32)
+        codes = (np.arange(256) % (1 << source.bits)).astype(np.uint8).view(source.numpy)
+        if source.is_integer:
+            return convert(codes.astype(np.int8), data_type)
+        values = codes.astype(np.float32)
         return convert(np.where(np.isnan(values), np.nan, values), data_type)
 
 
 @functools.cache
 def _codes_of_bfloat16(data_type: DataType) -> Array:
     """ml_dtypes rounds correctly, but it does not saturate, and it keeps the sign of a NaN."""
-    values, largest = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32), float(data_type.limits.max)
+    values, limits = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32), data_type.limits
     with np.errstate(all="ignore"):
-        codes = np.clip(values, -largest, largest).astype(data_type.numpy).view(np.uint8)
-    return np.where(np.isnan(values), _NAN_CODES[data_type], codes)
+        clipped = np.clip(values, float(limits.min), float(limits.max))
+        if data_type is DataType.FP8_E8M0:  # whose least value is subnormal here, where ml_dtypes only rounds up
+            clipped[clipped < 1.5 * float(limits.min)] = limits.min
+        return np.where(np.isnan(values), _NAN_CODES.get(data_type, 0), clipped.astype(data_type.numpy).view(np.uint8))
 
 
-def _round_to_integer(array: Array, dtype: np.dtype[Any]) -> Array:
-    limits = np.iinfo(dtype)
+def _round_to_integer(array: Array, data_type: DataType) -> Array:
+    least, most = integer_range(data_type)
     whole = np.rint(array, dtype=np.float64)
     # float64 does not hold the largest int64, so the upper limit is applied after the cast.
-    is_too_large = whole >= float(limits.max + 1)
-    result = np.where(is_too_large | np.isnan(whole), 0, np.maximum(whole, limits.min)).astype(dtype)
-    result[is_too_large] = limits.max
+    is_too_large = whole >= float(most + 1)
+    result = np.where(is_too_large | np.isnan(whole), 0, np.maximum(whole, least)).astype(data_type.numpy)
+    result[is_too_large] = most
     return result
 
 

@@ -46,6 +46,7 @@ def _for_blas(matrices: Array) -> Array:
 def _integer_product(a: Array, b: Array, bits: int) -> Array:
     """The product modulo 2^bits, as int64. Floating sums are exact for as long as they fit the significand."""
     depth = a.shape[-1]
+    a, b = (x if x.dtype.kind in "iu" else convert(x, DataType.INT8) for x in (a, b))  # int4 has no fast loops
     largest_sum = depth * _largest_magnitude(a) * _largest_magnitude(b)
     if largest_sum <= 1 << 53:
         exact_type = np.float32 if largest_sum <= 1 << 24 else np.float64

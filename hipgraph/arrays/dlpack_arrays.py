@@ -30,6 +30,7 @@ _MINIFLOATS = {
     13: "float8_e5m2fnuz",
     14: "float8_e8m0fnu",
 }
+_FP4_FAMILY = 17
 _READ_ONLY_FLAG, _IS_COPY_FLAG = 1, 2
 
 
@@ -123,14 +124,15 @@ class DLPackKind(Kind):
         vendor = _VENDORS[tensor.device_type]
         if flags & _IS_COPY_FLAG and vendor != "host":
             raise BindingError("a GPU array must share its own memory, but this one exports a copy")
-        dims = tuple(tensor.shape[: tensor.ndim])
+        dims, has_pairs = tuple(tensor.shape[: tensor.ndim]), (tensor.family, tensor.lanes) == (_FP4_FAMILY, 2)
         return Description(
             (tensor.data or 0) + tensor.byte_offset,
             dims,
             tuple(tensor.strides[: tensor.ndim]) if tensor.strides else layout.row_major(dims),
-            element_type(_type_name(tensor)),
+            DataType.UINT8 if has_pairs else element_type(_type_name(tensor)),
             HOST if vendor == "host" else Location(vendor, tensor.device_id),
             is_writable=not flags & (_READ_ONLY_FLAG | _IS_COPY_FLAG),
+            has_fp4_pairs=has_pairs,
         )
 
     def allocator(self, tensor: Tensor, like: Any, device: Device | None) -> Callable[[], tuple[Any, int]]:
@@ -158,6 +160,8 @@ def _family_of(data_type: DataType) -> int:
 
 def _type_name(tensor: _DLTensor) -> str:
     bits = tensor.bits * tensor.lanes
+    if bits < 8:
+        raise BindingError(f"the array has elements of {bits} bits; pass its bytes as uint8")
     if tensor.family in _MINIFLOATS and bits == 8:
         return _MINIFLOATS[tensor.family]
     family = _FAMILIES.get(tensor.family, f"DLPack type {tensor.family} of ")

@@ -24,6 +24,22 @@ class Description(NamedTuple):
     data_type: DataType
     location: Location
     is_writable: bool = True
+    has_fp4_pairs: bool = False
+    """Whether its library knows that these bytes hold two fp4 elements each."""
+
+    @property
+    def logical(self) -> Description:
+        """With the dims, strides and type of the tensor that it stands for."""
+        if not self.has_fp4_pairs:
+            return self
+        dims, strides = self.dims or (1,), self.strides or (1,)
+        contiguous = [axis for axis, stride in enumerate(strides) if stride == 1 and dims[axis] > 1]
+        inner = max(contiguous, default=len(dims) - 1)
+        return self._replace(
+            dims=tuple(2 * dim if axis == inner else dim for axis, dim in enumerate(dims)),
+            strides=tuple(1 if axis == inner else 2 * stride for axis, stride in enumerate(strides)),
+            data_type=DataType.FP4_E2M1,
+        )
 
     def as_numpy(self, owner: object) -> NDArray[Any]:
         """A view of the same memory, which keeps `owner` alive. Of a GPU array, only its layout may be read."""

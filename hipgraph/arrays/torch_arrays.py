@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hipgraph.arrays.kind import Description, Kind, element_type
+from hipgraph.data_types import FP4_PAIR, DataType
 from hipgraph.device import HOST, Device, Location
 from hipgraph.errors import BackendError, BindingError
 from hipgraph.tensor import Tensor
@@ -22,7 +23,9 @@ class TorchKind(Kind):
         if array.is_neg() or (address == 0 and array.numel()):
             raise BindingError("this PyTorch tensor's values are not in its memory; pass tensor.clone()")
         location = Location(_VENDOR, array.device.index) if array.is_cuda else HOST
-        return Description(address, tuple(array.shape), array.stride(), element_type(array.dtype), location)
+        has_pairs = str(array.dtype).endswith(FP4_PAIR)
+        data_type = DataType.UINT8 if has_pairs else element_type(array.dtype)
+        return Description(address, tuple(array.shape), array.stride(), data_type, location, has_fp4_pairs=has_pairs)
 
     def inspect(self, array: torch.Tensor) -> tuple[int, Hashable]:
         try:

@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 
 from hipgraph.arrays.numpy_arrays import empty
 from hipgraph.cli.roles import Role, input_roles
-from hipgraph.data_types import DataType
+from hipgraph.data_types import DataType, integer_range
 from hipgraph.graph import Graph
 from hipgraph.tensor import Tensor
+
+_SCALE_EXPONENTS = (-2, 2)
 
 
 def random_inputs(graph: Graph, wanted: Sequence[Tensor], seed: int) -> dict[Tensor, NDArray[Any]]:
@@ -27,6 +29,8 @@ def _draw(tensor: Tensor, role: Role, generator: np.random.Generator) -> NDArray
         return generator.choice(role.choices, tensor.dims)
     if role.step:
         return role.step * np.arange(tensor.element_count).reshape(tensor.dims)
+    if tensor.data_type is DataType.FP8_E8M0:
+        return np.exp2(generator.integers(*_SCALE_EXPONENTS, tensor.dims, endpoint=True))
     if tensor.data_type.is_floating and role.floats:
         return generator.uniform(*role.floats, tensor.dims)
     least, most = _limits(tensor.data_type)
@@ -38,7 +42,6 @@ def _draw(tensor: Tensor, role: Role, generator: np.random.Generator) -> NDArray
 
 def _limits(data_type: DataType) -> tuple[int, int]:
     """Indices may be declared narrower than the axis that they index."""
-    if data_type is DataType.BOOLEAN:
-        return 0, 1
-    limits = np.iinfo(data_type.numpy if data_type.is_integer else np.int64)
-    return limits.min, limits.max
+    if data_type.is_minifloat:
+        return -int(data_type.limits.max), int(data_type.limits.max)
+    return integer_range(DataType.INT64 if data_type.is_floating else data_type)

@@ -13,8 +13,9 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from hipgraph.data_types import DataType
-from hipgraph.errors import FormatError
+from hipgraph import layout, packing
+from hipgraph.data_types import DataType, as_data_type
+from hipgraph.errors import FormatError, GraphError
 from hipgraph.format import files
 from hipgraph.graph import Graph
 from hipgraph.tensor import Tensor
@@ -28,6 +29,10 @@ _SAFETENSORS_TYPES = {
     "F8_E5M2": DataType.FP8_E5M2,
     "F8_E4M3FNUZ": DataType.FP8_E4M3_FNUZ,
     "F8_E5M2FNUZ": DataType.FP8_E5M2_FNUZ,
+    "F8_E8M0": DataType.FP8_E8M0,
+    "F6_E2M3": DataType.FP6_E2M3,
+    "F6_E3M2": DataType.FP6_E3M2,
+    "F4": DataType.FP4_E2M1,
     "I64": DataType.INT64,
     "I32": DataType.INT32,
     "I8": DataType.INT8,
@@ -62,17 +67,26 @@ def read_safetensors(path: Path) -> dict[str, Mapping[str, Any]]:
 def array_for(tensor: Tensor, entry: Mapping[str, Any] | NDArray[Any]) -> NDArray[Any]:
     """An entry of either kind of file. A .npy file does not name the types of `ml_dtypes`, so they are the tensor's."""
     array = as_array(entry) if isinstance(entry, Mapping) else entry
-    if array.dtype == _UNNAMED_BYTE and tensor.data_type.is_minifloat:
+    if array.dtype == _UNNAMED_BYTE and (tensor.data_type.is_minifloat or tensor.data_type.is_packed):
         return array.view(tensor.data_type.numpy)
+    if array.dtype == np.uint8 and tensor.data_type.is_packed:
+        stored = _row_major(tensor.data_type, tensor.dims)
+        if array.shape != (dims := packing.as_bytes(stored).dims):
+            raise FormatError(f"{tensor!r} packs into uint8 {list(dims)}, got {list(array.shape)}")
+        return packing.unpack(stored, array)
     return array
 
 
 def as_array(entry: Mapping[str, Any]) -> NDArray[Any]:
     if entry["dtype"] not in _SAFETENSORS_TYPES:
         raise FormatError(f"its type is {entry['dtype']}, and hipgraph has {', '.join(_SAFETENSORS_TYPES)}")
+    data_type = _SAFETENSORS_TYPES[entry["dtype"]]
     try:
-        return np.frombuffer(entry["data"], _SAFETENSORS_TYPES[entry["dtype"]].numpy).reshape(entry["shape"])
-    except ValueError as error:
+        if data_type.is_packed:
+            stored = _row_major(data_type, tuple(entry["shape"]))
+            return packing.unpack(stored, np.frombuffer(entry["data"], np.uint8).reshape(packing.as_bytes(stored).dims))
+        return np.frombuffer(entry["data"], data_type.numpy).reshape(entry["shape"])
+    except (ValueError, GraphError) as error:
         raise FormatError(f"no array can have its dims: {error}") from None
 
 
@@ -89,5 +103,16 @@ def read_npy(path: Path) -> NDArray[Any]:
 
 
 def write_safetensors(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    # safetensors copies memory as it lies, whatever the strides.
-    files.write(path, safetensors.numpy.save({key: np.ascontiguousarray(array) for key, array in arrays.items()}))
+    files.write(path, safetensors.numpy.save({key: _as_stored(array) for key, array in arrays.items()}))
+
+
+def _as_stored(array: NDArray[Any]) -> NDArray[Any]:
+    """safetensors copies memory as it lies, whatever the strides, and writes packed data only as bytes."""
+    data_type = as_data_type(array.dtype)
+    return np.ascontiguousarray(
+        packing.pack(_row_major(data_type, array.shape), array) if data_type.is_packed else array
+    )
+
+
+def _row_major(data_type: DataType, dims: layout.Dims) -> Tensor:
+    return Tensor(0, "", data_type, dims, layout.row_major(dims))

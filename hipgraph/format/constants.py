@@ -30,6 +30,8 @@ def pack(value: Number, data_type: DataType) -> Variant:
 
 
 def unpack(constant: Variant, data_type: DataType) -> Number:
+    if data_type not in _STRUCTS:
+        raise FormatError(f"a {data_type} tensor cannot have a value")
     if constant.type_name != _STRUCTS[data_type]:
         raise FormatError(f"a {data_type} value is stored as a {_STRUCTS[data_type]}, got a {constant.type_name}")
     value = constant.record["value"]

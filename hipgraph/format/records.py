@@ -10,7 +10,8 @@ from hipgraph.data_types import DataType
 from hipgraph.errors import FormatError, GraphError
 from hipgraph.format import attributes, constants
 from hipgraph.format.schema import GRAPH, NODE, TENSOR, Record
-from hipgraph.ops import Node, Sdpa
+from hipgraph.ops import Node
+from hipgraph.ops.attention_scores import AttentionOp
 from hipgraph.program import Header, Program
 from hipgraph.tensor import DEFAULT_ALIGNMENT, Ragged, Tensor
 
@@ -92,7 +93,7 @@ def as_program(graph: Record) -> Program:
             ports[0].update(_tensors_at(offsets, by_uid))
         with blaming(f"node {index}"):
             nodes.append(Node(op, *ports, compute, node["name"]))
-        if isinstance(op, Sdpa) and op.attn_scale_value is None and "scale" not in inputs:
+        if isinstance(op, AttentionOp) and op.attn_scale_value is None and "scale" not in inputs:
             warnings.warn(
                 f"{places[index]} is attention with no scale, so it gets 1/sqrt(D); later versions of hipDNN use 1. "
                 "Set its attn_scale_value to say which is meant",
@@ -108,10 +109,7 @@ def _check_version(record: Record | None) -> None:
 
 
 def _header(graph: Record) -> Header:
-    types = {}
-    for name in _DEFAULT_TYPES:
-        with blaming(f"the graph's {name}"):
-            types[name] = _data_type(graph[name])
+    types = {name: _data_type(graph[name]) for name in _DEFAULT_TYPES}
     graph_id = graph["id"] and uuid.UUID(bytes=bytes(graph["id"]["bytes"]))
     return Header(graph["name"], **types, preferred_engine_id=graph["preferred_engine_id"], id=graph_id)
 
@@ -153,9 +151,7 @@ def _tensors_at(uids: Mapping[str, int], by_uid: Mapping[int, Tensor]) -> dict[s
 
 
 def _data_type(name: str) -> DataType | None:
-    if name != _UNSET and name not in DataType.__members__:
-        raise FormatError(f"this version does not have the type {name.lower()}")
-    return DataType.__members__.get(name)
+    return None if name == _UNSET else DataType[name]
 
 
 def _place(kind: str, number: int, name: str) -> str:

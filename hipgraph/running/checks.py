@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from hipgraph import arrays, layout
+from hipgraph import arrays, layout, packing
 from hipgraph.arrays import Description
-from hipgraph.data_types import Number, as_number, round_number
+from hipgraph.data_types import DataType, Number, as_number, round_number
 from hipgraph.device import HOST, Location
 from hipgraph.errors import BindingError
 from hipgraph.tensor import Tensor
@@ -16,10 +16,25 @@ def check_array(tensor: Tensor, array: Any, location: Location, *, is_output: bo
         found = arrays.describe(array)
         if not found.dims:
             found = found._replace(dims=(1,), strides=(1,))
-        _check(tensor, found, location, is_output)
+        _check(_form_taken(tensor, found), found, location, is_output)
     except BindingError as error:
         raise BindingError(f"{tensor.label}: {error}") from None
     return found
+
+
+def _form_taken(tensor: Tensor, found: Description) -> Tensor:
+    """A packed tensor takes its bytes, or a host array with one element in each byte."""
+    if found.has_fp4_pairs and tensor.data_type is not DataType.FP4_E2M1:
+        raise BindingError(f"expected {tensor.data_type}, got pairs of {DataType.FP4_E2M1}")
+    if not tensor.data_type.is_packed or (found.data_type is tensor.data_type and found.location == HOST):
+        return tensor
+    packed = packing.as_bytes(tensor)
+    if (found.data_type, found.dims) != (packed.data_type, packed.dims):
+        raise BindingError(
+            f"expected {tensor.data_type} {list(tensor.dims)} on the host, or packed as uint8 {list(packed.dims)}, "
+            f"got {found.data_type} {list(found.dims)} on {found.location}"
+        )
+    return packed
 
 
 def _check(tensor: Tensor, found: Description, location: Location, is_output: bool) -> None:

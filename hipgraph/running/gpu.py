@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hipgraph import arrays, layout
-from hipgraph.arrays import Description, Kind, OwnArray, kind_of
+from hipgraph import arrays, layout, packing
+from hipgraph.arrays import Description, Kind, kind_of
 from hipgraph.backend import DeviceExecutable, Launcher, Placement
 from hipgraph.data_types import Number
 from hipgraph.device import HOST
@@ -18,7 +18,7 @@ from hipgraph.errors import BindingError
 from hipgraph.running import staging
 from hipgraph.running.checks import check_scalar
 from hipgraph.running.overlap import in_place_outputs, overlap
-from hipgraph.running.runner import Runner, leading_array
+from hipgraph.running.runner import Runner, leading_array, result_form
 from hipgraph.tensor import DEFAULT_ALIGNMENT, Tensor
 
 _MOST_REMEMBERED = 256
@@ -46,12 +46,12 @@ class GpuRunner(Runner):
             found = self.check_inputs(inputs)
             kind, like, location = leading_array(dict(zip(self.program.inputs, inputs, strict=True)), found)
             device = None if location == HOST else self.executable.device
-            allocators = [kind.allocator(tensor, like, device) for tensor in self.program.outputs]
+            allocators = [kind.allocator(result_form(tensor, kind), like, device) for tensor in self.program.outputs]
             if device is None or any(description.location == HOST for description in found.values()):
                 outputs = [allocate()[0] for allocate in allocators]
                 self.execute(inputs, outputs, None, None)
                 return [kind.finished(output, like) for output in outputs]
-            fresh = {tensor: Placement(tensor.strides, DEFAULT_ALIGNMENT) for tensor in self.program.outputs}
+            fresh = {t: Placement(packing.as_bytes(t).strides, DEFAULT_ALIGNMENT) for t in self.program.outputs}
             launcher = self.executable.specialize(_placements(found) | fresh, ())
             leader = next(index for index, value in enumerate(inputs) if value is like)
             route = self._remember(key, _Route(launcher, kind, allocators, leader))
@@ -95,7 +95,7 @@ class GpuRunner(Runner):
     def _execute_staged(self, values: dict[Tensor, Any], on_host: list[Tensor], stream: int, workspace: Any) -> None:
         device, program = self.executable.device, self.program
         copies = {
-            tensor: OwnArray.on_device(device, tensor.dims, tensor.strides, tensor.data_type)
+            tensor: staging.allocate(device, tensor)
             if tensor in program.producers
             else staging.upload(device, tensor, values[tensor], stream)
             for tensor in on_host
@@ -170,7 +170,9 @@ class GpuRunner(Runner):
 def _placements(found: Mapping[Tensor, Description]) -> dict[Tensor, Placement]:
     return {
         t: Placement(
-            array.strides, math.gcd(array.address, DEFAULT_ALIGNMENT), None if array.dims == t.dims else array.dims[0]
+            array.strides,
+            math.gcd(array.address, DEFAULT_ALIGNMENT),
+            array.dims[0] if t.ragged and array.dims != t.dims else None,
         )
         for t, array in found.items()
     }

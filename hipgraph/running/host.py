@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hipgraph import packing
+from hipgraph.arrays.numpy_arrays import empty
 from hipgraph.backend import HostExecutable
 from hipgraph.errors import BackendError
 from hipgraph.running.overlap import in_place_outputs, is_only_scattered_into
-from hipgraph.running.runner import BoundArray, Runner, host_view, leading_array
+from hipgraph.running.runner import BoundArray, Runner, host_elements, host_view, leading_array, result_form
 from hipgraph.tensor import Tensor
 
 
@@ -25,7 +27,7 @@ class HostRunner(Runner):
     def call(self, inputs: Sequence[Any]) -> list[Any]:
         found = self.check_inputs(inputs)
         kind, like, _ = leading_array(dict(zip(self.program.inputs, inputs, strict=True)), found)
-        outputs = [kind.allocator(tensor, like, None)()[0] for tensor in self.program.outputs]
+        outputs = [kind.allocator(result_form(tensor, kind), like, None)()[0] for tensor in self.program.outputs]
         self._run(inputs, outputs, overwritten=set())
         return [kind.finished(output, like) for output in outputs]
 
@@ -35,17 +37,20 @@ class HostRunner(Runner):
         self._run(inputs, outputs, overwritten)
 
     def keep(self, tensor: Tensor, array: Any) -> Any:
-        return host_view(tensor, array).copy(order="K").view(_BoundHostArray)
+        return host_elements(tensor, array).copy(order="K").view(_BoundHostArray)
 
     def _run(self, inputs: Sequence[Any], outputs: Sequence[Any], overwritten: set[Tensor]) -> None:
         def readable(tensor: Tensor, value: Any) -> NDArray[Any]:
-            view = host_view(tensor, value)
+            view = host_elements(tensor, value)
             return view.copy(order="K") if tensor in overwritten else view
 
         try:
-            self.executable.run(
-                list(map(readable, self.program.inputs, inputs)),
-                list(map(host_view, self.program.outputs, outputs)),
-            )
+            views = {
+                tensor: host_view(tensor, array) for tensor, array in zip(self.program.outputs, outputs, strict=True)
+            }
+            unpacked = {tensor: empty(tensor) for tensor, view in views.items() if view.dtype != tensor.data_type.numpy}
+            self.executable.run(list(map(readable, self.program.inputs, inputs)), list((views | unpacked).values()))
+            for tensor, elements in unpacked.items():
+                np.copyto(views[tensor], packing.pack(tensor, elements))
         except MemoryError as error:
             raise BackendError(f"out of host memory: {error}") from None

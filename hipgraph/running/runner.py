@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hipgraph import packing
 from hipgraph.arrays import NUMPY, Description, Kind, kind_of
 from hipgraph.device import HOST, Location
 from hipgraph.program import Program
@@ -56,9 +57,20 @@ def leading_array(values: Mapping[Tensor, Any], found: Mapping[Tensor, Descripti
     return kind_of(values[leader]), values[leader], found[leader].location
 
 
+def result_form(tensor: Tensor, kind: Kind) -> Tensor:
+    """What to allocate for an output. Only NumPy has arrays of the packed types."""
+    return tensor if kind is NUMPY else packing.as_bytes(tensor)
+
+
+def host_elements(tensor: Tensor, array: Any) -> NDArray[Any]:
+    """`host_view`, or an unpacked copy if that shows packed bytes."""
+    view = host_view(tensor, array)
+    return view if view.dtype == tensor.data_type.numpy else packing.unpack(tensor, view)
+
+
 def host_view(tensor: Tensor, array: Any) -> NDArray[Any]:
     """A checked host array as NumPy's, or a runtime scalar's number as an array of one element."""
     if tensor.is_runtime_scalar:
         return np.full(tensor.dims, check_scalar(tensor, array), tensor.data_type.numpy)
     view = kind_of(array).as_numpy(array)
-    return view if view.ndim else view.reshape(tensor.dims)
+    return view if view.ndim else view.reshape(1)

@@ -51,6 +51,19 @@ BINARY(logical_or) { return a != T(0) || b != T(0); }
 UNARY(logical_not) { return x == T(0); }
 template <class T, class Mask> DEVICE T binary_select(T a, T b, Mask mask) { return mask != Mask(0) ? a : b; }
 
+// An element of a packed word, and its share of one.
+template <class T> DEVICE Value<T> field(int word, int shift) { return decode<T>(word >> shift & ((1 << WIDTH_OF<T>) - 1)); }
+template <class T> DEVICE int as_field(Value<T> x, int shift) { return encode<T>(x) << shift; }
+
+// largest / limit, rounded up to the type Scale, but never to infinity.
+template <class Scale, class T>
+DEVICE T least_scale(T largest, T limit) {
+  const Bits<Scale> nearest = encode<Scale>(convert<Scale>(largest / limit));
+  if (largest != largest) return largest;
+  if (nearest >= LARGEST_BITS<Scale>) return decode<Scale>(LARGEST_BITS<Scale>);
+  return decode<Scale>(nearest + (double(decode<Scale>(nearest)) * limit < largest));
+}
+
 BINARY(pow) { return math::pow(a, b); }
 UNARY(cos) { return math::cos(x); }
 UNARY(erf) { return math::erf(x); }

@@ -1,10 +1,65 @@
-"""The bounds of block scaling."""
+"""The bounds of block scaling. Scaling by a power of two is exact, so with E8M0 scales every backend has one answer."""
 
+import functools
 from collections.abc import Mapping
 
+import numpy as np
+
 from hipgraph.agreement import Bounds
-from hipgraph.ops import Node
+from hipgraph.data_types import DataType
+from hipgraph.ops import BlockScaleDequantize, Node
+from hipgraph_numpy.block_scale import block_maxima, block_scale, least_scale, per_element, quotient
+from hipgraph_numpy.bounds import intervals
+from hipgraph_numpy.conversion import convert
+
+_DIVISION_ULPS, _POWER_ULPS, _EXPONENT_ULPS = 4, 8, 4
 
 
 def block_scale_bounds(node: Node, inputs: Mapping[str, Bounds]) -> dict[str, Bounds]:
-    raise NotImplementedError
+    arithmetic = node.arithmetic_type
+    if _has_one_answer(node) and all(operand.is_exact for operand in inputs.values()):
+        values = block_scale(node, {port: operand.low for port, operand in inputs.items()}, arithmetic)
+        return {port: Bounds.exactly(convert(values[port], t.data_type)) for port, t in node.outputs.items()}
+    wide = {port: intervals.perhaps_rounded(operand, arithmetic) for port, operand in inputs.items()}
+    if isinstance(node.op, BlockScaleDequantize):
+        return {"y": _dequantized(node, node.op, wide["x"], wide["scale"])}
+    scale = _scale(node, wide["x"])
+    divisor = intervals.converted(scale, DataType.DOUBLE).rearranged(functools.partial(per_element, node))
+    least = float(node.outputs["scale"].data_type.limits.smallest_subnormal)
+    y = intervals.image(functools.partial(quotient, node), [wide["x"], divisor], [(), (least,)])
+    return {"y": _stored(node, y, _DIVISION_ULPS), "scale": scale}
+
+
+def _has_one_answer(node: Node) -> bool:
+    x, y = node.inputs["x"].data_type, node.result.data_type
+    if isinstance(node.op, BlockScaleDequantize):
+        is_power = node.inputs["scale"].data_type is DataType.FP8_E8M0 and not node.op.is_negative_scale
+        return is_power and x.size == 1
+    return node.outputs["scale"].data_type is DataType.FP8_E8M0 and y.size == 1 and (x.is_floating or x.size == 1)
+
+
+def _dequantized(node: Node, op: BlockScaleDequantize, x: Bounds, scale: Bounds) -> Bounds:
+    if op.is_negative_scale:
+        limits = node.arithmetic_type.limits
+        exponent = intervals.widened(scale, _EXPONENT_ULPS * float(limits.eps))
+        power = Bounds(np.exp2(-exponent.high), np.exp2(-exponent.low), scale.may_be_nan)
+        power = intervals.widened(power, _POWER_ULPS * float(limits.eps), float(limits.smallest_normal))
+        scale = intervals.perhaps_rounded(power, node.arithmetic_type)
+    factor = scale.rearranged(functools.partial(per_element, node))
+    return _stored(node, intervals.image(np.multiply, [x, factor], [(0,), (0,)]), 1)
+
+
+def _scale(node: Node, x: Bounds) -> Bounds:
+    """It rises with the block's largest magnitude."""
+    low = block_maxima(node, np.maximum(np.maximum(x.low, -x.high), 0))
+    if x.is_exact:
+        return Bounds.exactly(least_scale(node, low))
+    high = block_maxima(node, intervals.magnitude(x))
+    return Bounds(least_scale(node, low), least_scale(node, high), block_maxima(node, x.may_be_nan))
+
+
+def _stored(node: Node, y: Bounds, ulps: int) -> Bounds:
+    arithmetic = node.arithmetic_type
+    return intervals.stored(
+        intervals.widened(y, ulps * float(arithmetic.limits.eps)), arithmetic, node.result.data_type
+    )

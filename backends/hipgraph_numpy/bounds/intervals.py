@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hipgraph.agreement import Bounds
-from hipgraph.data_types import DataType, as_data_type, holds
+from hipgraph.data_types import DataType, as_data_type, holds, integer_range
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.blocks import Index, blocks
 from hipgraph_numpy.conversion import Array, convert
@@ -59,9 +59,13 @@ def unbounded_where(mask: Array, x: Bounds) -> Bounds:
     """Allows any value of the type there, NaN included."""
     if not mask.any():
         return x
-    is_floating = x.low.dtype.kind == "f"
-    low, high = (-np.inf, np.inf) if is_floating else (np.iinfo(x.low.dtype).min, np.iinfo(x.low.dtype).max)
-    return Bounds(np.where(mask, low, x.low), np.where(mask, high, x.high), x.may_be_nan | (mask & is_floating))
+    data_type = as_data_type(x.low.dtype)
+    low, high = convert(np.array((-np.inf, np.inf) if data_type.is_floating else integer_range(data_type)), data_type)
+    return Bounds(np.where(mask, low, x.low), np.where(mask, high, x.high), x.may_be_nan | (mask & _has_nan(data_type)))
+
+
+def _has_nan(data_type: DataType) -> bool:
+    return data_type.is_floating and not data_type.is_packed
 
 
 def converted(x: Bounds, data_type: DataType) -> Bounds:
@@ -71,12 +75,15 @@ def converted(x: Bounds, data_type: DataType) -> Bounds:
     if x.is_exact:
         return Bounds.exactly(low)
     high, no_nan = convert(x.high, data_type), np.broadcast_to(False, low.shape)
-    if data_type.is_floating or source is DataType.BOOLEAN:
+    if _has_nan(data_type) or source is DataType.BOOLEAN:
         return Bounds(low, high, x.may_be_nan)
     if data_type is DataType.BOOLEAN:
         return Bounds(~((x.low <= 0) & (x.high >= 0)), low | high | x.may_be_nan, no_nan)
     if source.is_floating:  # NaN becomes 0
-        low, high = np.where(x.may_be_nan, np.minimum(low, 0), low), np.where(x.may_be_nan, np.maximum(high, 0), high)
+        zero = np.zeros((), data_type.numpy)
+        low, high = np.where(x.may_be_nan & (low > zero), zero, low), np.where(x.may_be_nan & (high < zero), zero, high)
+        return Bounds(low, high, no_nan)
+    if data_type.is_floating:
         return Bounds(low, high, no_nan)
     wraps_between = (x.low != x.high) & ((low != x.low) | (high != x.high))
     return unbounded_where(wraps_between, Bounds(low, high, no_nan))

@@ -12,8 +12,10 @@ import numpy as np
 
 from hipgraph.agreement import Bounds
 from hipgraph.data_types import DataType
-from hipgraph.ops import Convolution, Indexing, Matmul, Node, Pointwise, Reduction, ReductionMode, Sdpa, View
+from hipgraph.ops import Convolution, Indexing, Matmul, Node, Pointwise, Reduction, ReductionMode, View
 from hipgraph.ops import PointwiseMode as Mode
+from hipgraph.ops.attention_scores import AttentionOp
+from hipgraph.ops.block_scale import BlockScaleQuantize
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.bounds.coins import TRIALS, tossed
 from hipgraph_numpy.bounds.intervals import converted
@@ -21,7 +23,7 @@ from hipgraph_numpy.conversion import Array, convert
 from hipgraph_numpy.evaluation import evaluate_all, reference_arithmetic
 
 Rule: TypeAlias = Callable[[Node, Sequence[Bounds]], dict[Tensor, Bounds]]
-MATRIX_PRODUCTS = (Matmul, Convolution, Sdpa)
+MATRIX_PRODUCTS = (Matmul, Convolution, AttentionOp)
 
 # In standard deviations. One more normal value lies further than this from 32 others less than once in 10^10 times.
 _SAFETY = 10
@@ -52,7 +54,8 @@ def tried(
     if isinstance(node.op, View | Indexing):
         reference = _result(node, [x.reference for x in operands], node.arithmetic_type)
         return bounds, Trials(reference, _evaluated(node, operands))
-    if not (data_type.is_floating and node.arithmetic_type.is_floating):
+    # What a quantiser computes depends on its result's type, so it has no unrounded form.
+    if not (data_type.is_floating and node.arithmetic_type.is_floating) or isinstance(node.op, BlockScaleQuantize):
         reference = _result(node, [x.reference for x in operands], reference_arithmetic(node))
         values = _evaluated(node, operands)
         is_missed = (bounds.low != bounds.high) & (values == values[0]).all(axis=0)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hipgraph import layout
+from hipgraph import packing
 from hipgraph.data_types import DataType
 from hipgraph.errors import FormatError
 from hipgraph.format import files
@@ -24,13 +24,16 @@ def read(path: Path, tensor: Tensor) -> NDArray[Any]:
     for signature, problem in _POINTERS.items():
         if re.match(signature, data):
             raise FormatError(f"{str(path)!r} is {problem}")
-    size = layout.span(tensor.dims, tensor.strides) * dtype.itemsize
+    size = packing.byte_count(tensor)
     if tensor.ragged and data and len(data) % dtype.itemsize == 0:
         data = data.ljust(size, b"\0")  # its sequences need not fill it
     if len(data) != size:
         raise FormatError(
             f"{str(path)!r} has {len(data):,} bytes, but {tensor!r} with strides {list(tensor.strides)} takes {size:,}"
         )
+    if tensor.data_type.is_packed:
+        held = packing.as_bytes(tensor)
+        return packing.unpack(tensor, np.ndarray(held.dims, np.uint8, data, strides=held.strides))
     # NumPy's booleans must be 0 or 1, where hipDNN takes any other byte as true.
     memory = np.frombuffer(data, np.uint8) != 0 if tensor.data_type is DataType.BOOLEAN else data
     return np.ndarray(tensor.dims, dtype, memory, strides=[stride * dtype.itemsize for stride in tensor.strides])

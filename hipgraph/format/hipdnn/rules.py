@@ -7,6 +7,9 @@ from hipgraph.errors import GraphError
 from hipgraph.format.hipdnn.rewrite import Rewrite, refusal
 from hipgraph.layout import Dims
 from hipgraph.ops import Layernorm, Node, Norm, Pointwise, PointwiseMode, Pooling, Reduction, Reshape, RMSNorm, Sdpa
+from hipgraph.ops.attention import STATISTICS
+from hipgraph.ops.attention_scores import AttentionOp
+from hipgraph.ops.block_scale import BlockScaleDequantize
 from hipgraph.ops.norms import NormPhase
 from hipgraph.ops.pooling import PaddingMode
 from hipgraph.tensor import Tensor
@@ -22,7 +25,7 @@ def conform(rewrite: Rewrite) -> None:
 
 
 def _pass_numbers_by_value(rewrite: Rewrite, node: Node) -> None:
-    port = "scale" if isinstance(node.op, Sdpa) else "epsilon"
+    port = "scale" if isinstance(node.op, AttentionOp) else "epsilon"
     number = node.inputs.get(port)
     if number is None or number.is_scalar:
         return
@@ -37,10 +40,14 @@ def _conforming(rewrite: Rewrite, node: Node) -> Node:
             return _pointwise(rewrite, node, op)
         case Norm() as op:
             return _norm(rewrite, node, op)
-        case Sdpa() as op:
+        case AttentionOp() as op:
             return _attention(rewrite, node, op)
         case Pooling() as op:
             return _pooling(node, op)
+        case BlockScaleDequantize() if not node.result.is_virtual:
+            y = rewrite.intermediate(node.result.data_type, node.result.dims)
+            rewrite.copy(y, node.result)
+            return replace(node, outputs={"y": y})
         case Reduction() as op if not op.axes(node):
             raise GraphError("a reduction must shrink an axis")
     return node
@@ -95,11 +102,11 @@ def _written_as(rewrite: Rewrite, tensor: Tensor, dims: Dims) -> Tensor:
     return written
 
 
-def _attention(rewrite: Rewrite, node: Node, op: Sdpa) -> Node:
+def _attention(rewrite: Rewrite, node: Node, op: AttentionOp) -> Node:
     sizes, inputs = op.sizes(node), dict(node.inputs)
     if op.alibi_mask and op.band.is_bottom_right:
         raise GraphError("ALiBi needs the diagonal at the top left")
-    if any(tensor.data_type is not DataType.FLOAT for port, tensor in node.outputs.items() if port != "o"):
+    if any(t.data_type is not DataType.FLOAT for port, t in {**inputs, **node.outputs}.items() if port in STATISTICS):
         raise GraphError("its statistics must be float32")
     for port in "kv":
         table, page_size = inputs.get(f"page_table_{port}"), inputs[port].padded_dims[2]
@@ -115,9 +122,9 @@ def _attention(rewrite: Rewrite, node: Node, op: Sdpa) -> Node:
         inputs["sink_token"] = rewrite.copy(sinks, rewrite.intermediate(DataType.FLOAT, sinks.dims))
     if "scale" not in inputs and isinstance(scale := op.scale(node), float):
         op = replace(op, attn_scale_value=round_number(scale, DataType.FLOAT))  # its versions differ on the default
-    if "stats" in node.outputs:
+    if isinstance(op, Sdpa) and "stats" in node.outputs:
         op = replace(op, generate_stats=True)
-    if inputs.keys() & {"page_table_k", "page_table_v"}:
+    if isinstance(op, Sdpa) and inputs.keys() & {"page_table_k", "page_table_v"}:
         op = replace(op, max_seq_len_kv=sizes.keys)
     return replace(node, op=op, inputs=inputs)
 

@@ -1,0 +1,115 @@
+"""Packed inputs and outputs as arrays of integers, so that every kernel addresses whole bytes.
+
+An input is unpacked by pointwise steps, which fuse with whatever reads it. An output is packed by a short sum.
+"""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from hipgraph import layout, packing
+from hipgraph.data_types import DataType
+from hipgraph.ops import Node
+from hipgraph.tensor import Tensor
+from hipgraph_hip.lowering.expansion import Expansion, Rule
+from hipgraph_hip.lowering.intrinsic import Intrinsic
+from hipgraph_hip.lowering.primitives import Combine, Primitive, Put, Step
+from hipgraph_hip.memory import Array, round_up
+from hipgraph_hip.target import Target
+
+_WORD = DataType.INT32
+
+
+@dataclass(frozen=True)
+class _Unpack(Primitive):
+    kind = "unpack"
+    input_ports = ("x",)
+
+
+@dataclass(frozen=True)
+class _Pack(Primitive):
+    kind = "pack"
+    input_ports = ("x",)
+
+
+def carrier(tensor: Tensor, array: Array) -> tuple[Tensor, Array]:
+    """What kernels see in the place of a packed tensor whose bytes are `array`: words if possible, else the bytes."""
+    axis = packing.packed_axis(tensor)
+    if axis is not None and tensor.data_type.bits == 4 and array.strides[axis] == 1:
+        others = [stride for each, stride in enumerate(array.strides) if each != axis and array.dims[each] > 1]
+        if all(count % _WORD.size == 0 for count in (array.alignment, array.dims[axis], *others)):
+            dims = tuple(dim // _WORD.size if each == axis else dim for each, dim in enumerate(array.dims))
+            strides = tuple(1 if each == axis else step // _WORD.size for each, step in enumerate(array.strides))
+            array = replace(array, data_type=_WORD, dims=dims, strides=strides)
+    return replace(tensor, data_type=array.data_type, dims=array.dims, strides=(*map(abs, array.strides),)), array
+
+
+def with_packing(nodes: Sequence[Node], carriers: Mapping[Tensor, Tensor], target: Target) -> list[Node]:
+    """`nodes`, between the steps that unpack its inputs from their carriers and those that pack its outputs."""
+
+    def steps(op: Primitive, source: Tensor, result: Tensor, rule: Rule) -> list[Node]:
+        origin = Node(op, {"x": source}, {"y": result}, _WORD)
+        parts = Expansion(origin, target).expand(rule) or ()
+        return [Step(part.op, part.inputs, part.outputs, part.compute_data_type, origin=origin) for part in parts]
+
+    results = {tensor for node in nodes for tensor in node.outputs.values()}
+    before = [steps(_Unpack(), carriers[t], t, _unpack) for t in carriers if t not in results]
+    after = [steps(_Pack(), t, carriers[t], _pack) for t in carriers if t in results]
+    return [step for part in (*before, nodes, *after) for step in part]
+
+
+def _unpack(g: Expansion, node: Node) -> dict[str, Tensor]:
+    packed, y = node.inputs["x"], node.result
+    bits, axis, field = y.data_type.bits, packing.packed_axis(y), Intrinsic("field", y.data_type)
+    if axis is None:
+        first_bit = _offsets(g, y) * bits
+        first_byte = first_bit / 8
+        word = _joined([g.take(packed, [first_byte + place], y.dims) for place in range(2)])
+        return {"y": field.apply(g, word, g.cast(first_bit - first_byte * 8, _WORD), y.data_type)}
+    count, length = _group(y.data_type, packed.data_type)
+    groups = _in_groups(g, packed, axis, length)
+    word = groups if length == 1 else _joined([groups[:, :, place : place + 1] for place in range(length)])
+    return {"y": field.apply(g, word, g.counter(count, 2, 4) * bits, y.data_type)}
+
+
+def _pack(g: Expansion, node: Node) -> dict[str, Tensor]:
+    x, packed = node.inputs["x"], node.result
+    data_type, axis = x.data_type, packing.packed_axis(x)
+    count, length = _group(data_type, packed.data_type)
+    if axis is None:
+        gaps = g.full([round_up(layout.span(x.dims, x.strides), count)], 0, data_type=data_type)
+        operands = [gaps, g.reshape(_offsets(g, x), [-1]), g.reshape(x, [-1])]
+        x = g.primitive(Put(0), operands, g.result(data_type, gaps.dims))
+    shifts = g.counter(count, 2, 4) * data_type.bits
+    fields = Intrinsic("as_field", data_type).apply(g, _in_groups(g, x, axis or 0, count), shifts, _WORD)
+    word = g.reduce(fields, Combine.SUM, [2])
+    if length > 1:
+        word = Intrinsic("field", DataType.UINT8).apply(g, word, g.counter(length, 2, 4) * 8, DataType.UINT8)
+    return {"y": word if word.element_count == packed.element_count else g.reshape(word, [-1])[: packed.dims[0]]}
+
+
+def _group(data_type: DataType, carrier_type: DataType) -> tuple[int, int]:
+    """How many elements lie in how many of the carrier's."""
+    return (_WORD.bits // data_type.bits, 1) if carrier_type is _WORD else packing.group_of(data_type)
+
+
+def _in_groups(g: Expansion, x: Tensor, axis: int, length: int) -> Tensor:
+    """With dims [outer, group, place in the group, inner]."""
+    inner = layout.row_major(x.dims)[axis]
+    return g.reshape(x, (-1, x.dims[axis] // length, length, inner))
+
+
+def _joined(pieces: Sequence[Tensor]) -> Tensor:
+    """Bytes as one integer, the first lowest."""
+    return functools.reduce(lambda word, byte: word * 256 + byte, reversed(pieces))
+
+
+def _offsets(g: Expansion, tensor: Tensor) -> Tensor:
+    """Of each element in memory, in a type that can also count their bits."""
+    largest, rank = 8 * layout.span(tensor.dims, tensor.strides), len(tensor.dims)
+    terms = [
+        g.counter(dim, axis, rank, largest=largest) * (stride if dim > 1 else 0)
+        for axis, (dim, stride) in enumerate(zip(tensor.dims, tensor.strides, strict=True))
+    ]
+    return functools.reduce(operator.add, terms)

@@ -1,0 +1,37 @@
+"""The types of a byte or less on emulated GPUs."""
+
+import itertools
+
+import pytest
+
+from hipgraph import DataType
+from tests import low_precision
+from tests.low_precision import DEQUANTIZERS, FORMS, PACKED, PACKED_LAYOUTS, QUANTIZERS
+from tests.tools import sample
+
+PACKINGS = [(data_type, *shape) for data_type, shape in itertools.product(PACKED, PACKED_LAYOUTS)]
+
+
+def checked(_, check, case):
+    getattr(low_precision, check)("amd", *case)
+
+
+@pytest.mark.parametrize("check", ["check_decoding", "check_encoding"])
+@pytest.mark.parametrize("data_type", sample(FORMS, usually=[DataType.FP8_E5M2, DataType.FP8_E4M3_FNUZ]))
+def test_every_code_converts(machine, data_type, check):
+    machine("gfx942").run(checked, check=check, case=[data_type])
+
+
+@pytest.mark.parametrize("case", sample(PACKINGS, usually=PACKINGS[::13]), ids=str)
+def test_packed_arrays(machine, case):
+    machine("gfx942").run(checked, check="check_packing", case=case)
+
+
+@pytest.mark.parametrize("case", sample(QUANTIZERS, usually=QUANTIZERS[:1]), ids=str)
+def test_quantizing(machine, case):
+    machine("gfx1100").run(checked, check="check_quantizing", case=case)
+
+
+@pytest.mark.parametrize("case", sample(DEQUANTIZERS, usually=DEQUANTIZERS[:2]), ids=str)
+def test_dequantizing(machine, case):
+    machine("gfx1100").run(checked, check="check_dequantizing", case=case)
