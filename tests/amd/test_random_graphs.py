@@ -26,3 +26,10 @@ def test_a_random_graph_agrees_with_the_reference(machine, arch, turn):
 def test_so_does_one_of_another_family(machine, family, seed):
     arch = ARCHS[seed % 2]  # one of each wave size
     machine(arch).run(agrees, seed=seed, scale=4 if seed % 10 == 5 else 1, family=family, fuse=seed % 10 != 8)
+
+
+@pytest.mark.parametrize("seed", sample(range(18), usually=range(2)))
+@pytest.mark.parametrize("family", ["low_precision", "sparse"])
+def test_and_one_of_narrow_or_sparse_operands(machine, family, seed):
+    arch = ("gfx942", "gfx950", "gfx1201")[seed % 3]  # each has its own 8-bit instructions
+    machine(arch).run(agrees, seed=seed, scale=4 if seed % 10 == 5 else 1, family=family)

@@ -3,10 +3,9 @@ import os
 import pytest
 
 from tests.gpu.tools import OnGpu
-from tests.random_graphs import check_case, random_case
+from tests.random_graphs import FAMILIES, check_case, random_case
 
 SEEDS = int(os.environ.get("HIPGRAPH_TEST_SEEDS", "40"))
-FAMILIES = ["matmul", "reduction", "indexing", "attention", "convolution", "mixed"]
 
 
 def run(backend, family, seed, scale=1, tf32=False, **options):
@@ -34,7 +33,7 @@ def test_node_by_node(backend, family, seed):
 
 @pytest.mark.parametrize("matmul", ["portable", "no-matrix-cores"])
 @pytest.mark.parametrize("seed", range(30_000, 30_000 + SEEDS // 4))
-@pytest.mark.parametrize("family", ["matmul", "attention", "convolution"])
+@pytest.mark.parametrize("family", ["matmul", "attention", "convolution", "low_precision", "sparse"])
 def test_the_loop_that_amd_runs(backend, monkeypatch, family, seed, matmul):
     monkeypatch.setenv("HIPGRAPH_MATMUL", matmul)
     run(backend, family, seed, scale=5, tf32=seed % 2 == 0)

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 import hipgraph as hg
-from hipgraph import DataType, Tensor, layout
+from hipgraph import DataType, Tensor, layout, packing
+from hipgraph.data_types import integer_range
+from hipgraph_numpy.conversion import convert
 from tests.random_graphs.cases import Case, Storage
 
 FLOATS = (DataType.FLOAT, DataType.HALF, DataType.BFLOAT16, DataType.DOUBLE)
@@ -107,9 +109,10 @@ class Arrays:
         )
 
     def store(self, tensor: Tensor, *, may_repeat: bool) -> Storage:
-        strides = self.strides(tensor.dims, may_repeat=may_repeat) if self.chance(0.1) else tensor.strides
+        held = packing.as_bytes(tensor)
+        strides = self.strides(held.dims, may_repeat=may_repeat) if self.chance(0.1) else held.strides
         misalignment = self.random.randint(1, 7) if self.chance(0.06 if self.is_regular else 0.25) else 0
-        self.storage[tensor] = Storage(tensor, strides, misalignment)
+        self.storage[tensor] = Storage(held, strides, misalignment)
         return self.storage[tensor]
 
     # Inputs and outputs
@@ -125,7 +128,8 @@ class Arrays:
         storage = self.store(tensor, may_repeat=True)
         # Through the real strides, since a stride of 0 repeats values.
         array = storage.view(storage.memory(0))
-        array[...] = self.elements(dims, data_type, size)
+        elements = self.elements(dims, data_type, size)
+        array[...] = packing.pack(tensor, elements) if data_type.is_packed else elements
         self.values[tensor] = array.copy()
         return Value(tensor, size if data_type.is_floating else 4.0, frozenset([tensor]))
 
@@ -133,11 +137,13 @@ class Arrays:
         if data_type is DataType.BOOLEAN:
             return self.numbers.random(dims) < 0.5
         if data_type.is_integer:
-            limits = np.iinfo(data_type.numpy)
+            least, most = integer_range(data_type)
             is_full_range = self.main_type.is_integer and (self.has_extremes or self.chance(0.25))
-            low, high = (limits.min, limits.max) if is_full_range else (max(limits.min, -6), 6)
-            values = self.numbers.integers(low, high, dims, data_type.numpy, endpoint=True)
-            extremes = [limits.min, limits.max, 0, max(limits.min, -1)]
+            low, high = (least, most) if is_full_range else (max(least, -6), 6)
+            values = self.numbers.integers(
+                low, high, dims, np.int8 if data_type.is_packed else data_type.numpy, endpoint=True
+            )
+            extremes = [least, most, 0, max(least, -1)]
         else:
             values = self.numbers.standard_normal(dims) * size
             if self.chance(0.15):
@@ -146,10 +152,12 @@ class Arrays:
         if self.has_extremes:
             for _ in range(3):
                 values.flat[self.random.randrange(values.size)] = self.random.choice(extremes)
-        return values.astype(data_type.numpy)
+        return convert(values, data_type) if data_type.is_minifloat else values.astype(data_type.numpy)
 
     def scalar(self) -> Value:
         data_type = self.any_type()
+        if data_type.is_packed or data_type is DataType.FP8_E8M0:
+            data_type = DataType.FLOAT
         tensor = self.graph.scalar(data_type, name=f"in{len(self.values)}")
         self.values[tensor] = self.random.uniform(0.5, 2) if data_type.is_floating else self.random.randint(0, 1)
         if data_type.is_integer:
@@ -164,6 +172,7 @@ class Arrays:
             if tensor in value.aligned - value.mixed
             and tensor.dims == value.dims
             and tensor not in in_place.values()
+            and not tensor.data_type.is_packed
             and not layout.may_overlap_itself(tensor.dims, storage.strides)
         ]
         if free and self.chance(0.3):

@@ -42,7 +42,7 @@ HOST = Host()
 
 @dataclass(frozen=True)
 class Storage:
-    """How an array really lies in its buffer, between guard bytes."""
+    """How an array really lies in its buffer, between guard bytes. A packed tensor's array is that of its bytes."""
 
     tensor: Tensor
     strides: tuple[int, ...]

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hipgraph import Tensor, layout
+from hipgraph import Tensor, layout, packing
 from tests.random_graphs.arrays import Arrays
 
 
 def given(g: Arrays, values: np.ndarray, strides: tuple[int, ...] | None = None) -> Tensor:
     tensor = g.graph.tensor(values.shape, values.dtype, strides=strides, name=f"in{len(g.values)}")
     g.store(tensor, may_repeat=False)
-    g.values[tensor] = values
+    g.values[tensor] = packing.pack(tensor, values) if tensor.data_type.is_packed else values
     return tensor
 
 
