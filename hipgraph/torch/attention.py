@@ -1,0 +1,156 @@
+"""Attention as one op, with its gradient.
+
+While tracing, PyTorch turns `scaled_dot_product_attention` into whichever of its own kernels suits the device, with
+masks converted and padded for that kernel, or into matmuls that hold every score. So it is replaced before that.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses import FakeTensor
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def keep_attention_whole(module: fx.GraphModule) -> None:
+    for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
+        example = node.meta.get("example_value")
+        # Subclasses and `torch.func` know how to handle only PyTorch's own op.
+        if type(example) is FakeTensor and example.ndim == 4:
+            strides = [step if isinstance(step, int) else step.node.hint or 0 for step in example.stride()]
+            node.target = _traced_attention
+            node.update_kwarg("order", sorted(range(4), key=lambda axis: -strides[axis]))
+    module.recompile()
+
+
+def _traced_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    order: Sequence[int],
+) -> Tensor:
+    """`order` lists the result's axes from the outermost. The code that follows may rely on PyTorch's layout."""
+    is_plain = all(x.ndim == 4 and x.shape[0] == query.shape[0] for x in (query, key, value))
+    is_plain = is_plain and (enable_gqa or query.shape[1] == key.shape[1] == value.shape[1])
+    if dropout_p or not is_plain or (attn_mask is not None and attn_mask.requires_grad):
+        return scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    operands = map(_autocast, (query, key, value, attn_mask))
+    result: Tensor = ATTENTION(*operands, None, 0 if is_causal else None, scale, order)[0]
+    return result
+
+
+def _autocast(x: Tensor | None) -> Tensor | None:
+    if x is None or not x.is_floating_point() or x.dtype is torch.float64:
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+
+
+# The two ops' own bodies run only where hipgraph refuses them.
+
+
+@torch.library.custom_op("hipgraph::attention", mutates_args=())
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    left: int | None,
+    right: int | None,
+    scale: float | None,
+    order: Sequence[int],
+) -> tuple[Tensor, Tensor]:
+    """The result and each row's log-sum-exp. Query i keeps key j if i - left < j <= i + right."""
+    result, statistics = _empty_results(q, k, v, mask, left, right, scale, order)
+    with torch.autocast(q.device.type, enabled=False):
+        scores = _scores(q, k, mask, left, right, scale)
+        statistics.copy_(scores.logsumexp(-1, keepdim=True))
+        return result.copy_(_probabilities(scores, statistics) @ _for_each_head(v, q)), statistics
+
+
+@torch.library.custom_op("hipgraph::attention_backward", mutates_args=())
+def _attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    left: int | None,
+    right: int | None,
+    scale: float | None,
+    o: Tensor,
+    statistics: Tensor,
+    do: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    def summed_over_group(gradient: Tensor, x: Tensor) -> Tensor:
+        return torch.empty_like(x).copy_(gradient.unflatten(1, (x.shape[1], -1)).sum(2))
+
+    with torch.autocast(q.device.type, enabled=False):
+        p, do = _probabilities(_scores(q, k, mask, left, right, scale), statistics), _for_each_head(do, q)
+        ds = p * (do @ _for_each_head(v, q).mT - (do * o).sum(-1, keepdim=True)) * _scale(q, scale)
+        dq, dk, dv = ds @ _for_each_head(k, q), ds.mT @ _for_each_head(q, q), p.mT @ do
+        return summed_over_group(dq, q), summed_over_group(dk, k), summed_over_group(dv, v)
+
+
+def _scores(
+    q: Tensor, k: Tensor, mask: Tensor | None, left: int | None, right: int | None, scale: float | None
+) -> Tensor:
+    scores = _for_each_head(q, q) @ _for_each_head(k, q).mT * _scale(q, scale)
+    if mask is not None:
+        scores = scores.where(mask, -math.inf) if mask.dtype is torch.bool else scores + mask
+    return scores.where(band(q.shape[2], k.shape[2], left, right, q.device), -math.inf)
+
+
+def band(queries: int, keys: int, left: int | None, right: int | None, device: torch.device) -> Tensor:
+    keeps = torch.ones(queries, keys, dtype=torch.bool, device=device)
+    return keeps.tril(keys if right is None else right).triu(-queries if left is None else 1 - left)
+
+
+def _probabilities(scores: Tensor, statistics: Tensor) -> Tensor:
+    return scores.softmax(-1).where(statistics != -math.inf, 0)
+
+
+def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    return x.to(_exact_type(q)).repeat_interleave(q.shape[1] // max(x.shape[1], 1), 1)
+
+
+def _scale(q: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(q.shape[3]) if scale is None else scale
+
+
+def _exact_type(q: Tensor) -> torch.dtype:
+    return torch.promote_types(q.dtype, torch.float32)
+
+
+@_attention.register_fake
+def _empty_results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    result = torch.empty_permuted((*q.shape[:3], v.shape[3]), others[-1], dtype=q.dtype, device=q.device)
+    return result, q.new_empty((*q.shape[:3], 1), dtype=_exact_type(q))
+
+
+@_attention_backward.register_fake
+def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return tuple(map(torch.empty_like, (q, k, v)))
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.numbers = inputs[4:7]
+
+
+def _gradients(ctx: Any, do: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    *operands, o, statistics = ctx.saved_tensors
+    return *ATTENTION_BACKWARD(*operands, *ctx.numbers, o, statistics, do), *[None] * 5
+
+
+_attention.register_autograd(_gradients, setup_context=_save)
+ATTENTION = torch.ops.hipgraph.attention.default
+ATTENTION_BACKWARD = torch.ops.hipgraph.attention_backward.default

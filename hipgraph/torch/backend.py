@@ -1,0 +1,46 @@
+"""The `torch.compile` backend: from what Dynamo captured to ATen graphs, forward and backward."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+
+from hipgraph.errors import BackendError
+from hipgraph.torch.attention import keep_attention_whole
+from hipgraph.torch.compiled import CompiledGraph
+from hipgraph.torch.decompositions import DECOMPOSITIONS
+
+_OPTIONS = ("backend", "fuse", "autotune", "tf32")
+_MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "max-autotune": {"autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+}
+
+
+def compile_captured(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str = "default",
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`options` are keywords of `Graph.compile`."""
+    if mode not in _MODES:
+        raise BackendError(f"hipgraph has no mode {mode!r}; use one of {', '.join(_MODES)}")
+    keywords = {**_MODES[mode], **(options or {})}
+    for unknown in keywords.keys() - _OPTIONS:
+        raise BackendError(f"hipgraph has no option {unknown!r}; it takes {', '.join(_OPTIONS)}")
+
+    def compile_aten(aten_module: fx.GraphModule, _: Sequence[Any]) -> Any:
+        return make_boxed_func(CompiledGraph(aten_module, keywords))
+
+    keep_attention_whole(module)
+    return aot_autograd(
+        fw_compiler=compile_aten,
+        decompositions=DECOMPOSITIONS,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(module, example_inputs)

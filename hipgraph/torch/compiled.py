@@ -1,0 +1,69 @@
+"""A captured ATen graph, ready to call with any sizes."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import fx
+
+from hipgraph.torch import nodes
+from hipgraph.torch.partition import Partition
+from hipgraph.torch.report import Account
+from hipgraph.torch.rewrites import rewrite
+from hipgraph.torch.segment import Segment
+from hipgraph.torch.sizes import Symbols
+
+MOST_SIZES = 64
+
+
+class CompiledGraph:
+    """The first call with each set of sizes builds its plans. Those of the latest `MOST_SIZES` sets are kept."""
+
+    def __init__(self, module: fx.GraphModule, options: Mapping[str, Any]) -> None:
+        self._module, self._options = module, options
+        self._symbols = Symbols(module.graph)
+        self._for_sizes = functools.lru_cache(MOST_SIZES)(self._build)
+
+    def __call__(self, *arguments: Any) -> Any:
+        run, account = self._for_sizes(self._symbols.values(arguments))
+        account.note_run()
+        return run(*arguments)
+
+    def _build(self, sizes: tuple[Any, ...]) -> tuple[Callable[..., Any], Account]:
+        graph = self._symbols.substituted(self._module.graph, sizes)
+        rewrite(graph)
+        partition, driver, account = Partition(graph), _Driver(graph), Account()
+        for step in partition.steps:
+            if isinstance(step, list):
+                segment = Segment(step, partition, self._options)
+                driver.add_segment(segment)
+                account.plans.append(segment.plan)
+                account.converted.update(nodes.name_of(node) for node in step if not nodes.is_pick(node))
+            elif step not in driver.values:
+                driver.add(step)
+                if step in partition.refusals and not nodes.is_view(step):
+                    account.left_out[nodes.name_of(step), partition.refusals[step]] += 1
+        driver.add(graph.output_node())
+        return fx.GraphModule(self._module, driver.graph).forward, account
+
+
+class _Driver:
+    """The graph that Python runs: a call for each segment, and whatever is left to PyTorch."""
+
+    def __init__(self, source: fx.Graph) -> None:
+        self.graph = fx.Graph()
+        self.values = {node: self.graph.node_copy(node) for node in source.find_nodes(op="placeholder")}
+
+    def add(self, node: fx.Node) -> fx.Node:
+        """Constants and views are added when first needed. So a view aliases what it does in eager PyTorch."""
+        if node not in self.values:
+            self.values[node] = self.graph.node_copy(node, self.add)
+        return self.values[node]
+
+    def add_segment(self, segment: Segment) -> None:
+        results = self.graph.call_function(segment.runner(), tuple(map(self.add, segment.inputs)))
+        for place, node in enumerate(segment.outputs):
+            self.values[node] = self.graph.call_function(operator.getitem, (results, place))
+        for node, target in segment.in_place.items():
+            self.values[node] = self.values[target]

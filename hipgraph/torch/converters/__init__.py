@@ -1,0 +1,86 @@
+"""Turning one ATen node into hipgraph nodes, or saying why that cannot be done exactly."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from hipgraph.errors import GraphError
+from hipgraph.tensor import Tensor
+from hipgraph.torch import nodes
+from hipgraph.torch.converters import attention, indexing, norms, pointwise, products, reductions, sources, views
+from hipgraph.torch.converters.builder import CONVERTERS, TYPES, Builder, UnsupportedError, require
+from hipgraph.torch.nodes import Form, form_of
+
+__all__ = ["attention", "indexing", "norms", "pointwise", "products", "reductions", "sources", "views"]
+
+# The result's form has the effect of these keywords already.
+_PLACEMENT = {"dtype", "layout", "device", "memory_format", "non_blocking", "pin_memory", "requires_grad", "implicit"}
+
+
+def convert(g: Builder, node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+    """The node's tensor, or for a list of results a dict of the used ones."""
+    positional, keywords = fx.map_arg(nodes.arguments_of(node), value_of)  # type: ignore[arg-type]
+    keywords = {name: value for name, value in keywords.items() if name not in _PLACEMENT}
+    g.node = node
+    result = CONVERTERS[node.target](g, *positional, **keywords)
+    if isinstance(form_of(node), Form):
+        return g.settled(result, form_of(node))
+    for pick in node.users:
+        require(pick.args[1] < len(result), "hipgraph does not give all of the results that are used")
+    return {pick.args[1]: g.settled(result[pick.args[1]], form_of(pick)) for pick in node.users}
+
+
+def declare(g: Builder, form: Form, device: torch.device) -> Tensor:
+    """An input of a graph that runs on `device`. A CPU scalar reaches a GPU as an argument of its kernels."""
+    if form.device != device:
+        return g.scalar(form.data_type)
+    return g.tensor(form.shape, form.data_type, strides=form.strides)
+
+
+def device_of(node: fx.Node) -> torch.device:
+    device: torch.device = form_of(nodes.results_of(node)[0]).device
+    return device
+
+
+def why_not_converted(node: fx.Node) -> str | None:
+    """Tries the node in a graph of its own."""
+    try:
+        require(not nodes.writes(node), "it writes into an input")
+        require(torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()) or node.target in CONVERTERS,
+                "it draws from PyTorch's random generator")  # fmt: skip
+        require(node.target in CONVERTERS, "hipgraph has no converter for it")
+        _check_tensors(node)
+        _check_arguments(node)
+        g = Builder()
+        convert(g, node, lambda operand: declare(g, form_of(operand), device_of(node)))
+    except (UnsupportedError, GraphError) as error:
+        return str(error)
+    return None
+
+
+def _check_tensors(node: fx.Node) -> None:
+    results, operands = [*map(form_of, nodes.results_of(node))], [*map(form_of, node.all_input_nodes)]
+    require(results, "nothing uses its results")
+    for form in (*results, *operands):
+        require(isinstance(form, Form), "it has a size or number that depends on data, or a tensor that is not dense")
+        require(not form.is_empty, "it has an empty tensor")
+        require(form.dtype in TYPES, f"it has a tensor of {form.dtype}")
+        require(form.device.type in ("cpu", "cuda"), f"it has a tensor on {form.device}")
+    for form in (*results, *(form for form in operands if not form.is_host_scalar)):
+        require(form.device == device_of(node), "its tensors are on different devices")
+    require(nodes.is_view(node) or all(form.offset == 0 for form in results), "its result lies in a larger array")
+
+
+def _check_arguments(node: fx.Node) -> None:
+    positional, keywords = nodes.arguments_of(node)
+    require(not keywords.get("pin_memory"), "its result is pinned")
+    require(not any(isinstance(x, complex) for x in (*positional, *keywords.values())), "it has a complex number")
+    try:
+        inspect.signature(CONVERTERS[node.target]).bind(
+            None, *positional, **dict.fromkeys(keywords.keys() - _PLACEMENT)
+        )
+    except TypeError:
+        raise UnsupportedError("this version of PyTorch gives it arguments that hipgraph does not know") from None

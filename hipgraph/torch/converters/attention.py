@@ -1,0 +1,77 @@
+"""Attention: hipgraph's own op, and PyTorch's kernels, which modules such as `nn.MultiheadAttention` still reach."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hipgraph.building.attention import Window
+from hipgraph.tensor import Tensor
+from hipgraph.torch.attention import ATTENTION
+from hipgraph.torch.converters.builder import Builder, converts, require
+from hipgraph.torch.nodes import aten
+
+
+def _band(q: Tensor, k: Tensor, left: int | None, right: int | None) -> dict[str, Any]:
+    if left is None and right is None:
+        return {}
+    if left is None and right and right == k.dims[2] - q.dims[2]:
+        return {"causal": "bottom_right"}
+    return {"window": Window(left, right, "top_left")}
+
+
+@converts(ATTENTION)
+def attention(
+    g: Builder,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    left: int | None,
+    right: int | None,
+    scale: float | None,
+    _order: Any = None,
+) -> Sequence[Tensor]:
+    options = {"bias": mask, "scale": scale, "data_type": g.out.data_type, **_band(q, k, left, right)}
+    return g.sdpa(q, k, v, stats=True, **options) if g.uses_result(1) else [g.sdpa(q, k, v, **options)]
+
+
+@converts(
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+    aten._scaled_dot_product_fused_attention_overrideable.default,
+)
+def pytorch_attention(g: Builder, q: Tensor, k: Tensor, v: Tensor, *others: Any, **keywords: Any) -> Sequence[Tensor]:
+    """These ops take the same arguments in different orders."""
+    names = [parameter.name for parameter in g.node.target._schema.arguments[3:]]  # type: ignore[union-attr]
+    given = dict(zip(names, others, strict=False)) | keywords
+    require(not given["dropout_p"], "its dropout draws from PyTorch's random generator")
+    # Each kernel has its own statistics, which only its own backward kernel can read.
+    require(not any(map(g.uses_result, range(1, len(g.node.meta["val"])))), "PyTorch's backward kernel needs it")
+    is_flash = g.node.target is aten._scaled_dot_product_flash_attention.default
+    require(not (is_flash and given["is_causal"] and q.dims[2] != k.dims[2]), "its causal mask is not square")
+    mask = given.get("attn_mask", given.get("attn_bias"))
+    return attention(g, q, k, v, mask, None, 0 if given["is_causal"] else None, given["scale"])
+
+
+def rotary_embedding(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+@converts(rotary_embedding)
+def rotate(g: Builder, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Each half of x times a small table, which every layer shares. So x is read once, and never joined."""
+
+    def halves(t: Tensor) -> tuple[Tensor, Tensor]:
+        split = g.reshape(t, (*t.dims[:-1], 2, -1))
+        return g.part(split, -2, 0, 1), g.part(split, -2, 1, 2)
+
+    if (cos, sin) not in g.shared:
+        (cos_1, cos_2), (sin_1, sin_2) = halves(cos), halves(sin)
+        columns = [cos_1, sin_2], [g.neg(sin_1, data_type=sin.data_type), cos_2]
+        g.shared[cos, sin] = [g.concat(column, axis=-2) for column in columns]
+    (first, second), (for_first, for_second) = halves(x), g.shared[cos, sin]
+    return first * for_first + second * for_second

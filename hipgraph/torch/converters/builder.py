@@ -1,0 +1,134 @@
+"""The table of converters, and the graph that they build on.
+
+A converter takes the builder and then its op's arguments, with tensors as hipgraph's, where rank 0 is [1]. It may
+return a result in a wider type or with other axes of size 1. It refuses what it does not cover exactly.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+
+from hipgraph.data_types import DataType, fits_integer
+from hipgraph.graph import Graph
+from hipgraph.ops import Pointwise, PointwiseMode, Scatter
+from hipgraph.tensor import Tensor
+from hipgraph.torch.nodes import Form, form_of, results_of
+
+TYPES = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
+}
+CONVERTERS: dict[Any, Callable[..., Any]] = {}
+
+_Converter = TypeVar("_Converter", bound=Callable[..., Any])
+
+
+class UnsupportedError(Exception):
+    """The node is left to PyTorch. The message follows "because"."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise UnsupportedError(otherwise)
+
+
+def converts(*ops: Any) -> Callable[[_Converter], _Converter]:
+    def register(converter: _Converter) -> _Converter:
+        CONVERTERS.update(dict.fromkeys(ops, converter))
+        return converter
+
+    return register
+
+
+class Builder(Graph):
+    """Each node's result has the type that it has in PyTorch, so 16-bit models keep 16 bits between kernels."""
+
+    node: fx.Node
+    """The one being converted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shared: dict[Hashable, Any] = {}
+        """What a converter has worked out for one node, and can use for others."""
+
+    @property
+    def out(self) -> Form:
+        """The form of its result, or of its first."""
+        form = form_of(self.node)
+        return form[0] if isinstance(form, list) else form  # type: ignore[no-any-return]
+
+    def uses_result(self, place: int) -> bool:
+        return any(pick.args[1] == place for pick in results_of(self.node))
+
+    def settled(self, x: Tensor, form: Form) -> Tensor:
+        x = self.converted(x, form.data_type)
+        # Else a matmul would take it for a defaulted intermediate, and might narrow it.
+        self._draft.types.natural.pop(x, None)
+        return self.shaped(x, form.dims)
+
+    def shaped(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        return x if x.dims == tuple(dims) else self.reshape(x, dims)
+
+    def stretched(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        return x if x.dims == tuple(dims) else self.broadcast_to(x, dims)
+
+    def along(self, x: Tensor, axis: int, rank: int) -> Tensor:
+        """The vector `x`, lying along `axis` of a tensor of `rank`."""
+        return self.shaped(x, [x.element_count if each == axis % rank else 1 for each in range(rank)])
+
+    def part(self, x: Tensor, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
+        if range(x.dims[axis])[start:stop:step] == range(x.dims[axis]):
+            return x
+        return x[(*[slice(None)] * (axis % len(x.dims)), slice(start, stop, step))]
+
+    def converted(self, x: Tensor, data_type: DataType) -> Tensor:
+        """PyTorch's cast, which truncates where hipgraph's rounds."""
+        if x.data_type is data_type:
+            return x
+        if x.data_type.is_floating and data_type.is_integer:
+            x = self.truncated(x)
+            x = self.cast(x, DataType.INT64) if data_type.size == 1 else x  # so that it wraps
+        return self.cast(x, data_type)
+
+    def truncated(self, x: Tensor) -> Tensor:
+        return self.where(self.cmp_lt(x, 0), self.ceil(x), self.floor(x))
+
+    def promoted(self, *operands: Any, to: DataType | None = None) -> list[Any]:
+        """Tensors and numbers, ready for arithmetic whose result has the node's type, or the type `to`."""
+        data_type = to or self.out.data_type
+        return [self._promoted(x, data_type) for x in operands]
+
+    def _promoted(self, x: Any, data_type: DataType) -> Any:
+        if not isinstance(x, Tensor):
+            require(data_type.is_floating or fits_integer(x, data_type), f"{x} is not a value of {data_type}")
+            return float(x) if data_type.is_floating else int(x)
+        if x.data_type.is_floating and data_type.is_floating and data_type is not DataType.DOUBLE:
+            # The arithmetic is fp32 anyway. As in PyTorch, a scalar tensor keeps that much precision.
+            return self.cast(x, DataType.FLOAT) if x.data_type is DataType.DOUBLE else x
+        return self.converted(x, data_type)
+
+    def filled(self, dims: Sequence[int], value: Any, data_type: DataType) -> Tensor:
+        if data_type is DataType.BOOLEAN:
+            value = bool(value)
+        elif data_type.is_integer and math.isfinite(value):
+            value = int(value)
+        return self.full(dims, value, data_type=data_type)
+
+    def before_widening(self, x: Tensor) -> Tensor:
+        """The 16-bit tensor that `x` is an fp32 copy of, if any. A kernel that starts from it reads half as much."""
+        producer = self._draft.producers.get(x)
+        if producer and producer.op == Pointwise(PointwiseMode.IDENTITY) and x.data_type is DataType.FLOAT:
+            (source,) = producer.operands
+            if source.data_type in (DataType.HALF, DataType.BFLOAT16) and source.dims == x.dims:
+                return source
+        return x
+
+    def scattered_into(self, x: Tensor) -> Tensor | None:
+        """The tensor from which one or more scatters lead to `x`."""
+        start = None
+        while (producer := self._draft.producers.get(x)) and isinstance(producer.op, Scatter):
+            start = x = producer.inputs["x"]
+        return start

@@ -1,0 +1,149 @@
+"""Ops that pick, join and replace elements.
+
+A kernel cannot raise an error. Where PyTorch would for an index out of range, floats read NaN and integers 0, and
+nothing is written.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hipgraph import layout
+from hipgraph.data_types import DataType
+from hipgraph.tensor import Tensor
+from hipgraph.torch.converters.builder import Builder, converts, require
+from hipgraph.torch.nodes import aten, form_of, writes
+
+
+def _is_within(g: Builder, index: Tensor, start: int, stop: int) -> Tensor:
+    return g.logical_and(g.cmp_ge(index, start), g.cmp_lt(index, stop))
+
+
+def _taken(g: Builder, x: Tensor, axis: int, index: Tensor, is_valid: Tensor) -> Tensor:
+    if not x.data_type.is_floating:
+        return g.gather(x, g.where(is_valid, index, x.dims[axis]), axis=axis)
+    is_valid = g.shaped(is_valid, is_valid.dims + (1,) * (len(x.dims) - 1 - axis % len(x.dims)))
+    return g.where(is_valid, g.gather(x, index, axis=axis), math.nan, data_type=x.data_type)
+
+
+@converts(aten.index_select.default)
+def index_select(g: Builder, x: Tensor, axis: int, index: Tensor) -> Tensor:
+    return _taken(g, x, axis, index, _is_within(g, index, 0, x.dims[axis]))
+
+
+@converts(aten.embedding.default)
+def embedding(g: Builder, table: Tensor, index: Tensor, *_about_gradients: Any) -> Tensor:
+    return index_select(g, table, 0, index)
+
+
+def _indexed_axes(indices: Sequence[Tensor | None]) -> dict[int, Tensor]:
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    require(all(index.data_type.size > 1 for index in given.values()), "it selects by a mask")
+    return given
+
+
+@converts(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(g: Builder, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """The indexed axes are merged into one. As in NumPy, it comes first unless they are neighbours."""
+    given = _indexed_axes(indices)
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    others = [axis for axis in range(len(x.dims)) if axis not in given]
+    order = [*others[:first], *given, *others[first:]]
+    checks, position = [], None
+    for axis, each in given.items():
+        size, each = x.dims[axis], g.converted(each, DataType.INT64)
+        checks.append(_is_within(g, each, -size, size))
+        each = g.where(g.cmp_lt(each, 0), each + size, each)
+        position = each if position is None else position * size + each
+    assert position is not None
+    merged = [x.dims[axis] for axis in others]
+    merged.insert(first, math.prod(x.dims[axis] for axis in given))
+    x = g.shaped(x if order == sorted(order) else g.permute(x, order), merged)
+    return _taken(g, x, first, position, functools.reduce(g.logical_and, checks))
+
+
+@converts(aten.gather.default)
+def gather(g: Builder, x: Tensor, axis: int, index: Tensor, *, sparse_grad: bool) -> Tensor:
+    rank, strides = len(x.dims), layout.row_major(x.dims)
+    position = g.converted(index, DataType.INT64) * strides[axis]
+    for other, size in enumerate(index.dims):
+        if other != axis % rank and size > 1:
+            position += g.along(g.arange(0, size * strides[other], strides[other]), other, rank)
+    return _taken(g, g.reshape(x, [-1]), 0, position, _is_within(g, index, 0, x.dims[axis]))
+
+
+@converts(aten.cat.default)
+def cat(g: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
+    parts = [g.converted(part, g.out.data_type) for part in parts]
+    return g.concat(parts, axis=axis) if len(parts) > 1 else parts[0]
+
+
+@converts(aten.constant_pad_nd.default)
+def pad(g: Builder, x: Tensor, widths: Sequence[int], value: Any) -> Tensor:
+    """The widths come in pairs, from the last axis. A negative one cuts."""
+    for axis, before, after in zip(reversed(range(len(x.dims))), widths[::2], widths[1::2], strict=False):
+        x = g.part(x, axis, max(-before, 0), x.dims[axis] + min(after, 0))
+        start, end = (
+            [g.filled(_resized(x, axis, width), value, x.data_type)] if width > 0 else [] for width in (before, after)
+        )
+        x = cat(g, [*start, x, *end], axis)
+    return x
+
+
+def _resized(x: Tensor, axis: int, size: int) -> list[int]:
+    dims = list(x.dims)
+    dims[axis] = size
+    return dims
+
+
+@converts(aten.index_copy.default)
+def index_copy(g: Builder, x: Tensor, axis: int, index: Tensor, new: Tensor) -> Tensor:
+    index = g.shaped(index, [index.element_count])
+    return g.scatter(x, index, g.shaped(new, _resized(x, axis, index.element_count)), axis=axis)
+
+
+@converts(aten.index_put.default)
+def index_put(g: Builder, x: Tensor, indices: Sequence[Tensor | None], new: Tensor, accumulates: bool) -> Tensor:
+    require(not accumulates, "it accumulates")
+    given = _indexed_axes(indices)
+    require(len(given) == 1, "it indexes several axes")
+    ((axis, index),) = given.items()
+    index_shape = form_of(g.node.args[1][axis]).shape  # type: ignore[index]
+    new = g.stretched(new, (*x.dims[:axis], *index_shape, *x.dims[axis + 1 :]) or (1,))
+    return index_copy(g, x, axis, index, new)
+
+
+@converts(aten.scatter.value)
+def scatter_value(g: Builder, x: Tensor, axis: int, index: Tensor, value: Any) -> Tensor:
+    require(list(index.dims) == _resized(x, axis, 1), "it does not set one element of each row")
+    is_set = g.cmp_eq(g.along(g.arange(x.dims[axis]), axis, len(x.dims)), index)
+    return g.where(is_set, *g.promoted(value, x))
+
+
+@converts(aten.slice_scatter.default)
+def slice_scatter(
+    g: Builder, x: Tensor, new: Tensor, axis: int, start: int | None, stop: int | None, step: int
+) -> Tensor:
+    size, new = x.dims[axis], g.converted(new, x.data_type)
+    chosen = range(size)[start:stop:step]
+    if len(chosen) == size:
+        return new
+    if step > 1 or _updates_an_input(g.node):
+        return g.scatter(x, g.arange(chosen.start, chosen.stop, step), new, axis=axis)
+    before = [g.part(x, axis, 0, chosen.start)] if chosen.start else []
+    after = [g.part(x, axis, chosen.stop, size)] if chosen.stop < size else []
+    return g.concat([*before, new, *after], axis=axis)
+
+
+def _updates_an_input(node: torch.fx.Node) -> bool:
+    """Then a scatter can be done in place. Otherwise joining the pieces is cheaper."""
+    ops = (aten.slice_scatter.default, aten.select_scatter.default)
+    return any(writes(user) or (user.target in ops and _updates_an_input(user)) for user in node.users)
+
+
+@converts(aten.select_scatter.default)
+def select_scatter(g: Builder, x: Tensor, new: Tensor, axis: int, index: int) -> Tensor:
+    return slice_scatter(g, x, g.shaped(new, _resized(x, axis, 1)), axis, index, index + 1 or None, 1)

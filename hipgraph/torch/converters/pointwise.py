@@ -1,0 +1,195 @@
+"""Element-by-element ops, with PyTorch's type promotion."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import fx
+
+from hipgraph.data_types import DataType, as_data_type, round_number
+from hipgraph.tensor import Tensor
+from hipgraph.torch.converters.builder import Builder, converts, require
+from hipgraph.torch.nodes import aten, form_of
+
+_LARGEST_INTEGER_POWER = 8
+_SOFTPLUS_THRESHOLD = 20
+
+
+def _overloads(name: str) -> list[Any]:
+    """An op's plain forms. Those for numbers alone belong to TorchScript."""
+    packet = getattr(aten, name)
+    ops = [getattr(packet, kind) for kind in ("default", "Tensor", "Scalar") if kind in packet.overloads()]
+    return [op for op in ops if isinstance(op._schema.arguments[0].type, torch.TensorType)]
+
+
+def _arithmetic(method: Callable[..., Tensor], g: Builder, *operands: Any) -> Tensor:
+    return method(g, *g.promoted(*operands), data_type=g.out.data_type)
+
+
+def _rounding(method: Callable[..., Tensor], g: Builder, x: Tensor) -> Tensor:
+    return method(g, x) if x.data_type.is_floating else x
+
+
+def _comparison(method: Callable[..., Tensor], g: Builder, a: Tensor, b: Any) -> Tensor:
+    """Both sides are first rounded to their common type, in which a tensor of rank 0 counts less than others."""
+    stand_ins = [
+        torch.empty(form_of(x).shape, dtype=form_of(x).dtype, device="meta") if isinstance(x, fx.Node) else x
+        for x in g.node.args
+    ]
+    common = as_data_type(torch.result_type(*stand_ins))
+    b = g.converted(b, common) if isinstance(b, Tensor) else round_number(g.promoted(b, to=common)[0], common)
+    return method(g, g.converted(a, common), b)
+
+
+def _logic(method: Callable[..., Tensor], g: Builder, *operands: Any) -> Tensor:
+    return method(g, *(g.converted(x, DataType.BOOLEAN) if isinstance(x, Tensor) else bool(x) for x in operands))
+
+
+def _bitwise(method: Callable[..., Tensor], g: Builder, *operands: Any) -> Tensor:
+    require(g.out.dtype is torch.bool, "hipgraph has bitwise ops only for booleans")
+    return _logic(method, g, *operands)
+
+
+def _register(rule: Callable[..., Tensor], same: str = "", **renamed: str) -> None:
+    """Each ATen op goes to the builder's method of the `same` name, or of another."""
+    for op, method in {**{name: name for name in same.split()}, **renamed}.items():
+        converts(*_overloads(op))(functools.partial(rule, getattr(Builder, method)))
+
+
+_register(_arithmetic, "abs neg exp log sqrt rsqrt reciprocal sin cos tan erf tanh sigmoid silu relu")
+_register(_arithmetic, "mul div maximum minimum")
+_register(_rounding, "ceil floor", trunc="truncated")
+_register(_comparison, eq="cmp_eq", ne="cmp_neq", lt="cmp_lt", le="cmp_le", gt="cmp_gt", ge="cmp_ge")
+_register(_logic, "logical_and logical_or logical_not", logical_xor="cmp_neq")
+_register(_bitwise, bitwise_and="logical_and", bitwise_or="logical_or", bitwise_not="logical_not")
+_register(_bitwise, bitwise_xor="cmp_neq")
+
+
+def scaled(g: Builder, x: Any, factor: Any) -> Any:
+    x, factor = g.promoted(x, factor)
+    return x if factor == 1 else x * factor
+
+
+@converts(*_overloads("add"))
+def add(g: Builder, a: Any, b: Any, alpha: Any = 1) -> Tensor:
+    return g.add(*g.promoted(a), scaled(g, b, alpha), data_type=g.out.data_type)
+
+
+@converts(*_overloads("sub"))
+def sub(g: Builder, a: Any, b: Any, alpha: Any = 1) -> Tensor:
+    return g.sub(*g.promoted(a), scaled(g, b, alpha), data_type=g.out.data_type)
+
+
+@converts(*_overloads("rsub"))
+def rsub(g: Builder, a: Any, b: Any, alpha: Any = 1) -> Tensor:
+    return sub(g, b, a, alpha)
+
+
+def _integer_division(g: Builder, a: Any, b: Any, *, floors: bool) -> tuple[Tensor, Tensor]:
+    """The quotient and the remainder. hipgraph's own division truncates."""
+    require(g.out.data_type.is_integer, "a rounded division of floats needs an exact remainder")
+    a, b = g.promoted(a, b)
+    quotient = g.div(a, b)
+    rest = a - quotient * b
+    if not floors:
+        return quotient, rest
+    is_too_high = g.logical_and(rest, g.cmp_neq(g.cmp_lt(rest, 0), g.cmp_lt(b, 0)))
+    return g.where(is_too_high, quotient - 1, quotient), g.where(is_too_high, rest + b, rest)
+
+
+@converts(aten.div.Tensor_mode, aten.div.Scalar_mode, aten.floor_divide.default, aten.floor_divide.Scalar)
+def divide(g: Builder, a: Any, b: Any, *, rounding_mode: str | None = "floor") -> Tensor:
+    if rounding_mode is None:
+        return g.div(*g.promoted(a, b))
+    return _integer_division(g, a, b, floors=rounding_mode == "floor")[0]
+
+
+@converts(*_overloads("remainder"))
+def remainder(g: Builder, a: Any, b: Any) -> Tensor:
+    return _integer_division(g, a, b, floors=True)[1]
+
+
+@converts(*_overloads("fmod"))
+def fmod(g: Builder, a: Any, b: Any) -> Tensor:
+    return _integer_division(g, a, b, floors=False)[1]
+
+
+@converts(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
+def power(g: Builder, base: Any, exponent: Any) -> Tensor:
+    base, exponent = g.promoted(base, exponent)
+    if not g.out.data_type.is_floating:
+        require(exponent in range(1, _LARGEST_INTEGER_POWER + 1), "its integer power is not a small constant")
+        return functools.reduce(g.mul, [base] * exponent)  # type: ignore[no-any-return]
+    shortcuts: dict[Any, Callable[[Tensor], Tensor]] = {1: g.identity, 0.5: g.sqrt, -0.5: g.rsqrt, -1: g.reciprocal}
+    return shortcuts[exponent](base) if exponent in shortcuts else g.pow(base, exponent)
+
+
+@converts(aten.where.self)
+def where(g: Builder, mask: Tensor, a: Any, b: Any) -> Tensor:
+    a, b = g.promoted(a, b)
+    return g.where(mask, a, b, data_type=g.out.data_type)
+
+
+@converts(*_overloads("masked_fill"))
+def masked_fill(g: Builder, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return where(g, mask, value, x)
+
+
+@converts(aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default, aten.clamp_min.default, aten.clamp_min.Tensor)
+def clamp(g: Builder, x: Tensor, low: Any, high: Any = None) -> Tensor:
+    (x,) = g.promoted(x)
+    x = x if low is None else g.maximum(x, *g.promoted(low))
+    return x if high is None else g.minimum(x, *g.promoted(high))
+
+
+@converts(aten.clamp_max.default, aten.clamp_max.Tensor)
+def clamp_max(g: Builder, x: Tensor, high: Any) -> Tensor:
+    return clamp(g, x, None, high)
+
+
+@converts(aten.isnan.default)
+def isnan(g: Builder, x: Tensor) -> Tensor:
+    return g.cmp_neq(x, x)
+
+
+@converts(aten.sign.default, aten.sgn.default)
+def sign(g: Builder, x: Tensor) -> Tensor:
+    return g.cmp_gt(x, 0) - g.cmp_lt(x, 0)
+
+
+@converts(aten.log2.default)
+def log2(g: Builder, x: Tensor) -> Tensor:
+    return g.log(*g.promoted(x)) / math.log(2)
+
+
+@converts(aten.gelu.default)
+def gelu(g: Builder, x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
+    return g.gelu(x, approximate, data_type=x.data_type)
+
+
+@converts(aten.gelu_backward.default)
+def gelu_backward(g: Builder, dy: Tensor, x: Tensor, *, approximate: str) -> Tensor:
+    return g.pointwise(*g.promoted(dy, x), mode="gelu_approx_tanh_bwd" if approximate == "tanh" else "gelu_bwd")
+
+
+@converts(aten.silu_backward.default)
+def silu_backward(g: Builder, dy: Tensor, x: Tensor) -> Tensor:
+    return g.pointwise(*g.promoted(dy, x), mode="swish_bwd")
+
+
+@converts(aten.leaky_relu.default)
+def leaky_relu(g: Builder, x: Tensor, slope: float) -> Tensor:
+    return g.where(g.cmp_gt(x, 0), x, x * float(slope))
+
+
+@converts(aten.elu.default)
+def elu(g: Builder, x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    return g.where(g.cmp_gt(x, 0), x, g.elu(scaled(g, x, input_scale)) * float(alpha)) * float(scale)
+
+
+@converts(aten.softplus.default)
+def softplus(g: Builder, x: Tensor, beta: float, threshold: float) -> Tensor:
+    require(threshold == _SOFTPLUS_THRESHOLD, f"its threshold is not {_SOFTPLUS_THRESHOLD}")
+    return g.softplus(scaled(g, x, beta)) / float(beta)

@@ -1,0 +1,37 @@
+"""The ops that are traced as simpler ones. Each is listed because its pieces have converters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+
+aten = torch.ops.aten
+
+_FROM_PYTORCH = """
+    addcdiv addcmul addmv addr celu dot glu hardshrink hardsigmoid hardswish isinf isneginf isposinf lerp logsumexp
+    mish mv nan_to_num _prelu_kernel softshrink threshold
+    channel_shuffle diag_embed eye pixel_shuffle pixel_unshuffle repeat roll stack tril triu
+    huber_loss mse_loss nll_loss_forward smooth_l1_loss
+    cudnn_batch_norm _batch_norm_no_update
+    elu_backward glu_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward
+    mish_backward sigmoid_backward softplus_backward tanh_backward threshold_backward
+    huber_loss_backward mse_loss_backward nll_loss_backward smooth_l1_loss_backward
+    _log_softmax_backward_data _softmax_backward_data native_dropout_backward select_backward slice_backward
+    native_batch_norm_backward native_group_norm_backward native_layer_norm_backward _fused_rms_norm_backward
+    cudnn_batch_norm_backward
+"""
+
+
+def _dropout(x: torch.Tensor, probability: float, is_training: bool | None) -> Any:
+    """PyTorch draws the mask. That needs nothing from x, so it happens first and does not cut the graph."""
+    if is_training is False or not 0 < probability < 1:
+        return NotImplemented
+    keeps = torch.bernoulli(torch.empty(x.shape, dtype=torch.bool, device=x.device), 1 - probability)
+    return x * keeps * (1 / (1 - probability)), keeps
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    **get_decompositions([getattr(aten, name) for name in _FROM_PYTORCH.split()]),
+    aten.native_dropout.default: _dropout,
+}

@@ -1,0 +1,68 @@
+"""What ran in hipgraph, what was left to PyTorch, and why."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from hipgraph.plan import Plan
+
+
+@dataclass(eq=False)
+class Account:
+    """The fate of one captured graph, for one set of sizes."""
+
+    plans: list[Plan] = field(default_factory=list)
+    converted: Counter[str] = field(default_factory=Counter)
+    left_out: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+    def note_run(self) -> None:
+        for report in _open_reports:
+            report._accounts[self] = None
+
+
+class Report:
+    """Covers the compiled code that runs inside `with Report() as report:`, on any thread.
+
+    A captured graph counts once for each set of sizes, however often it runs. Views are not counted, as they cost
+    nothing on either side.
+    """
+
+    def __init__(self) -> None:
+        self._accounts: dict[Account, None] = {}  # an ordered set
+
+    def __enter__(self) -> Report:
+        _open_reports.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _open_reports.remove(self)
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        """The plans that ran, in order."""
+        return tuple(plan for account in self._accounts for plan in account.plans)
+
+    @property
+    def converted(self) -> Counter[str]:
+        """How many of each op ran in hipgraph, by names such as "aten.addmm"."""
+        return sum((account.converted for account in self._accounts), Counter())
+
+    @property
+    def left_out(self) -> Counter[tuple[str, str]]:
+        """How many ran in PyTorch, by op and reason."""
+        return sum((account.left_out for account in self._accounts), Counter())
+
+    def __str__(self) -> str:
+        lines = []
+        for number, account in enumerate(self._accounts, 1):
+            inside, outside = account.converted, account.left_out
+            lines.append(f"graph {number}: {inside.total()} ops in hipgraph, {outside.total()} in PyTorch")
+            lines += [f"  {plan!r}" for plan in account.plans]
+            if inside:
+                lines.append("  in hipgraph: " + ", ".join(f"{count} {op}" for op, count in inside.most_common()))
+            lines += [f"  in PyTorch: {count} {op}, because {why}" for (op, why), count in outside.most_common()]
+        return "\n".join(lines) or "nothing that hipgraph compiled has run"
+
+
+_open_reports: list[Report] = []

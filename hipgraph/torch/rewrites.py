@@ -1,0 +1,138 @@
+"""Tidying a graph whose sizes are known, and putting back together the ops that models spell out in pieces."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import fx
+
+from hipgraph.torch import nodes
+from hipgraph.torch.attention import ATTENTION
+from hipgraph.torch.converters.attention import rotary_embedding
+from hipgraph.torch.converters.builder import TYPES
+from hipgraph.torch.masks import replace_constant_masks
+from hipgraph.torch.nodes import Form, aten, form_of
+from hipgraph.torch.patterns import Either, match
+
+
+def rewrite(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        _detach_from_empty_tensors(node)
+    _merge_equal_nodes(graph)
+    for node in graph.nodes:
+        if node.target in _RULES and form_of(node):
+            for rule in _RULES[node.target]:
+                rule(node)
+    replace_constant_masks(graph)
+    nodes.remove_unused(graph)
+
+
+def _become(node: fx.Node, op: Any, *args: Any, **kwargs: Any) -> None:
+    node.target, node.args, node.kwargs = op, args, kwargs
+    node.meta[nodes.REWRITTEN] = True
+
+
+def _is_empty(node: fx.Node) -> bool:
+    return isinstance(form_of(node), Form) and form_of(node).is_empty
+
+
+def _detach_from_empty_tensors(node: fx.Node) -> None:
+    """hipgraph has no empty tensors. One that PyTorch merely allocates does not cut the graph."""
+    if _is_empty(node) and nodes.is_pure(node) and not nodes.is_view(node):
+        form = form_of(node)
+        _become(node, aten.empty_strided.default, form.shape, form.strides, dtype=form.dtype, device=form.device)
+    elif node.target is aten.cat.default and form_of(node) and form_of(node).dtype in TYPES:
+        # An empty part has a say in the result's type, but the converter takes that from the form.
+        (parts, axis), _ = nodes.arguments_of(node)
+        kept = [part for part in parts if not _is_empty(part)]
+        node.args, node.kwargs = (kept, axis), {}
+
+
+def _merge_equal_nodes(graph: fx.Graph) -> None:
+    """Each layer of a model may work out the same mask. Results that the caller gets keep their own memory."""
+    returned = nodes.returned_bases(graph)
+    seen: dict[Hashable, fx.Node] = {}
+    for node in graph.nodes:
+        if nodes.writes(node):
+            seen.clear()
+        elif nodes.is_pure(node) and form_of(node):
+            first = seen.setdefault(nodes.call_key(node, id), node)
+            if first is not node and returned.isdisjoint([nodes.base_of(node), *nodes.results_of(node)]):
+                node.replace_all_uses_with(first)
+
+
+def _times(a: Any, b: Any) -> Any:
+    return Either((aten.mul.Tensor, a, b), (aten.mul.Tensor, b, a))
+
+
+def _plus(a: Any, b: Any) -> Any:
+    return Either((aten.add.Tensor, a, b, 1), (aten.add.Tensor, b, a, 1))
+
+
+_CUBIC = _plus("x", _times((aten.pow.Tensor_Scalar, "x", 3), 0.044715))
+_TANH_GELU = _times(_times("x", 0.5), _plus((aten.tanh.default, _times(_CUBIC, math.sqrt(2 / math.pi))), 1))
+
+
+def _tanh_gelu(node: fx.Node) -> None:
+    found = match(_TANH_GELU, node)
+    if found and form_of(found["x"]) == form_of(node):
+        _become(node, aten.gelu.default, found["x"], approximate="tanh")
+
+
+_MEAN_SQUARE = (aten.mean.dim, (aten.pow.Tensor_Scalar, "x", 2), "axes", True, None)
+_RMS_NORM = _times(
+    "x",
+    (aten.rsqrt.default, Either(_plus(_MEAN_SQUARE, "epsilon"), (aten.add.Scalar, _MEAN_SQUARE, "epsilon", 1))),
+)
+
+
+def _rms_norm(node: fx.Node) -> None:
+    found, shape = match(_RMS_NORM, node), form_of(node).shape
+    if not found or not shape or not isinstance(found["epsilon"], float):
+        return
+    if found["axes"] in ([-1], [len(shape) - 1]) and form_of(found["x"]).dtype is form_of(node).dtype:
+        _become(node, aten.rms_norm.default, found["x"], shape[-1:], None, found["epsilon"])
+
+
+_FIRST_HALF, _SECOND_HALF = (
+    (aten.slice.Tensor, "x", "axis", 0, "half", 1),
+    (aten.slice.Tensor, "x", "axis", "half", "end", 1),
+)
+_TURNED = (aten.cat.default, [(aten.neg.default, _SECOND_HALF), _FIRST_HALF], "joined")
+_ROTARY = _plus(_times("x", "cos"), _times(_TURNED, "sin"))
+
+
+def _rotary_embedding(node: fx.Node) -> None:
+    found, form = match(_ROTARY, node), form_of(node)
+    if not found or not form.dtype.is_floating_point or not all(isinstance(found[t], fx.Node) for t in ("cos", "sin")):
+        return
+    x, cos, sin = (form_of(found[name]) for name in ("x", "cos", "sin"))
+    if not (x and cos and sin) or x.shape != form.shape or cos.shape != sin.shape or cos.shape[-1:] != x.shape[-1:]:
+        return
+    is_in_halves = 2 * found["half"] == x.shape[-1] <= (found["end"] or x.shape[-1])
+    if is_in_halves and {found["axis"], found["joined"]} <= {-1, len(x.shape) - 1} and x.dtype is form.dtype:
+        _become(node, rotary_embedding, found["x"], found["cos"], found["sin"])
+
+
+_RESHAPE = Either(aten.view.default, aten._unsafe_view.default)
+_EXPANDED = (aten.expand.default, (aten.unsqueeze.default, "x", 2), "expanded", False)
+_REPEATED_HEADS = (_RESHAPE, Either((aten.clone.default, _EXPANDED, "format"), _EXPANDED), "shape")
+
+
+def _shared_heads(node: fx.Node) -> None:
+    """Attention reads a head of keys or values for several query heads, so they need not be repeated."""
+    for place in (1, 2):
+        if found := match(_REPEATED_HEADS, node.args[place]):
+            few, many = form_of(found["x"]), form_of(node.args[place])
+            if few and many and len(few.shape) == 4:
+                (batch, heads, *rest), repeats = few.shape, many.shape[1] // max(few.shape[1], 1)
+                is_repeated = list(found["expanded"]) == [batch, heads, repeats, *rest]
+                if is_repeated and many.shape == (batch, heads * repeats, *rest):
+                    node.update_arg(place, found["x"])
+
+
+_RULES: dict[Any, list[Callable[[fx.Node], None]]] = {
+    aten.mul.Tensor: [_tanh_gelu, _rms_norm],
+    aten.add.Tensor: [_rotary_embedding],
+    ATTENTION: [_shared_heads],
+}

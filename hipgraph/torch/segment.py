@@ -1,0 +1,105 @@
+"""A run of converted nodes as one plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from hipgraph.tensor import Tensor
+from hipgraph.torch import nodes
+from hipgraph.torch.converters import convert, declare, device_of
+from hipgraph.torch.converters.builder import Builder
+from hipgraph.torch.nodes import aten, form_of
+from hipgraph.torch.partition import Partition
+
+
+class Segment:
+    def __init__(self, members: Sequence[fx.Node], partition: Partition, options: Mapping[str, Any]) -> None:
+        self.inputs: list[fx.Node] = []
+        self.outputs: list[fx.Node] = []
+        self.in_place: dict[fx.Node, fx.Node] = {}
+        """The nodes whose value the plan leaves in an input, with that input."""
+        self._partition, self._position = partition, partition.positions[members[0]]
+        self._device = device_of(members[0])
+        self._graph = Builder()
+        self._values: dict[fx.Node, Any] = {}
+        self._fresh: list[Tensor] = []
+        self._written_over: dict[Tensor, int] = {}
+        for node in members:
+            self._value(node)
+        for node in members:
+            if isinstance(self._values[node], Tensor):
+                self._hand_out(node)
+        self.plan = self._graph.compile(**{**_defaults(self._device), **options})
+
+    def runner(self) -> Callable[..., Sequence[torch.Tensor]]:
+        """A function from the tensors of `inputs` to those of `outputs`."""
+        plan, device, written_over = self.plan, self._device, self._written_over
+        forms = [form_of(node) for node in self.outputs]
+        scalars = [place for place, form in enumerate(forms) if not form.shape]
+        keys = (*self._graph.inputs, *self._fresh, *written_over)
+        layouts = [(form.shape, form.strides, form.dtype) for form in forms]
+
+        def call_plan(*arrays: torch.Tensor) -> Sequence[torch.Tensor]:
+            results = plan(*arrays)
+            results = results if len(forms) > 1 else (results,)
+            for place in scalars:
+                results[place].resize_(())  # autograd would forbid changing a view in place
+            return results  # type: ignore[no-any-return]
+
+        def execute_plan(*arrays: torch.Tensor) -> Sequence[torch.Tensor]:
+            results = [torch.empty_strided(shape, steps, dtype=dtype, device=device) for shape, steps, dtype in layouts]
+            targets = [arrays[place] for place in written_over.values()]
+            plan.execute(dict(zip(keys, (*arrays, *results, *targets), strict=True)))
+            return results
+
+        # A call allocates its results where its inputs are.
+        has_array = any(not tensor.is_runtime_scalar for tensor in self._graph.inputs)
+        return call_plan if has_array and not written_over else execute_plan
+
+    def _value(self, node: fx.Node) -> Any:
+        if node not in self._values:
+            if node not in self._partition.free_views and self._partition.positions.get(node) != self._position:
+                self._values[node] = declare(self._graph, form_of(node), self._device)
+                self.inputs.append(node)
+            elif nodes.is_pick(node):
+                self._values[node] = self._value(node.all_input_nodes[0])[node.args[1]]
+            else:
+                self._values[node] = convert(self._graph, node, self._value)
+        return self._values[node]
+
+    def _hand_out(self, node: fx.Node) -> None:
+        """Makes it an output, if anything outside reads it. It has the strides that PyTorch would have given it."""
+        partition, value = self._partition, self._values[node]
+        if all(partition.positions.get(reader) == self._position for reader in partition.readers(node)):
+            return
+        if copy := self._copy_done_in_place(node):
+            target = copy.all_input_nodes[0]
+            output = self._graph.output(value, strides=form_of(target).strides or (1,))
+            self._written_over[output] = self.inputs.index(target)
+            self.in_place |= {node: target, copy: target}
+        else:
+            self._fresh.append(self._graph.output(value, strides=form_of(node).strides or (1,)))
+            self.outputs.append(node)
+
+    def _copy_done_in_place(self, node: fx.Node) -> fx.Node | None:
+        """The `copy_` of `node` into an input, if scattering straight into that input has the same effect."""
+        partition = self._partition
+        copies = [user for user in node.users if user.target is aten.copy_.default and user.args[1] is node]
+        if len(copies) != 1 or node in partition.returned:
+            return None
+        (copy,), scattered = copies, self._graph.scattered_into(self._values[node])
+        target = copy.all_input_nodes[0]
+        if scattered is None or scattered is not self._values.get(target) or target.op != "placeholder":
+            return None
+        others = [reader for reader in partition.readers(target) if reader is not copy and reader.op != "output"]
+        is_needed_later = any(nodes.is_view(each) or partition.positions[each] > self._position for each in others)
+        return None if is_needed_later else copy
+
+
+def _defaults(device: torch.device) -> dict[str, Any]:
+    if device.type == "cpu":
+        return {"backend": "cpu"}
+    backend = "amd" if torch.version.hip else "nvidia"
+    return {"backend": backend, "device": device.index, "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32"}

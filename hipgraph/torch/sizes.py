@@ -1,0 +1,79 @@
+"""From a graph with symbolic sizes to a copy for one call's sizes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensor
+
+from hipgraph.torch.nodes import FORM, Form
+
+_NUMBER_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+class Symbols:
+    """Where a call's arguments give the value of each symbol: as a number, or in a tensor's shape or strides."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        examples = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+        self._numbers = {x.node.expr: place for place, x in enumerate(examples) if type(x) in _NUMBER_TYPES}
+        self._measures = {
+            number.node.expr: (place, measure, axis)
+            for place, x in enumerate(examples)
+            if _is_plain(x)
+            for measure in (torch.Tensor.stride, torch.Tensor.size)
+            for axis, number in enumerate(measure(x))
+            if isinstance(number, torch.SymInt) and not number.node.expr.free_symbols <= self._numbers.keys()
+        }
+
+    def values(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        numbers = [arguments[place] for place in self._numbers.values()]
+        return *numbers, *[measure(arguments[place], axis) for place, measure, axis in self._measures.values()]
+
+    def substituted(self, graph: fx.Graph, values: Sequence[Any]) -> fx.Graph:
+        """A copy in which each node has its form, and arithmetic on known sizes is done."""
+        import sympy  # PyTorch has loaded it
+
+        known = dict(zip((*self._numbers, *self._measures), map(sympy.sympify, values), strict=True))
+        evaluator, copy = _Evaluator(known), fx.Graph()
+        copies: dict[fx.Node, Any] = {}
+        for node in graph.nodes:
+            example = node.meta.get("val")
+            number = evaluator.number(example) if type(example) in _NUMBER_TYPES else None
+            if number is None or node.op == "placeholder":
+                copies[node] = copy.node_copy(node, copies.__getitem__)
+                copies[node].meta[FORM] = evaluator.form(example)
+            if number is not None:
+                copies[node] = number
+        return copy
+
+
+class _Evaluator:
+    """Gives None for what depends on data, such as the length of `nonzero`'s result."""
+
+    def __init__(self, known: dict[Any, Any]) -> None:
+        self._known = known
+        self._results: dict[Any, Any] = {}
+
+    def number(self, x: Any) -> Any:
+        if type(x) not in _NUMBER_TYPES:
+            return x
+        expression = x.node.expr
+        if expression not in self._results:
+            self._results[expression] = expression.xreplace(self._known)
+        result = self._results[expression]
+        return None if result.free_symbols else _NUMBER_TYPES[type(x)](result)
+
+    def form(self, x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return [*map(self.form, x)]
+        if not _is_plain(x):
+            return None
+        shape, strides = tuple(map(self.number, x.shape)), tuple(map(self.number, x.stride()))
+        offset = self.number(x.storage_offset())
+        return None if None in (*shape, *strides) else Form(shape, strides, offset, x.dtype, x.device)
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) is FakeTensor and x.layout is torch.strided and not (x.is_neg() or x.is_conj() or x.is_nested)
