@@ -1,10 +1,13 @@
 """The Hopper loop on 8-bit and sparse operands. Small whole numbers make every result exact."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import hipgraph as hg
 from hipgraph import sparse
+from hipgraph.backend import load_backend
 from hipgraph.data_types import as_data_type
 from tests.gpu.tools import assert_agrees
 from tests.matmuls import LAYOUTS, each_candidate, gated, plain
@@ -94,6 +97,18 @@ def test_bad_metadata_spoils_only_its_own_rows(backend, data_type):
     g.output(g.sparse_matmul([g.tensor_like(values), g.tensor_like(metadata)], g.tensor_like(b)), data_type="float32")
     result = g.compile(backend)(values, metadata, b)
     np.testing.assert_array_equal(result[100:], a[100:].astype(np.float32) @ b.astype(np.float32))
+
+
+@pytest.mark.parametrize("data_type", ["bfloat16", "int8", E4M3])
+@pytest.mark.parametrize("processors", [8, 32])
+def test_k_is_split_for_few_rows(backend, monkeypatch, data_type, processors):
+    gpu = load_backend(backend).runtime.gpu(None)
+    monkeypatch.setattr(gpu, "target", replace(gpu.target, processors=processors))
+    graph = gated(70, 9040, 200, data_type)
+    plans = [plan for plan in each_candidate(lambda: graph.compile(backend)) if "k split" in plan.explain()]
+    assert plans
+    for plan in plans:
+        assert_agrees(graph, plan)
 
 
 def test_an_epilogue_whose_arrays_lie_both_ways(backend):

@@ -4,7 +4,7 @@
 // has the copy engine fill a ring of stages. Two more warpgroups, the consumers, multiply them with `wgmma`.
 // They either split each tile's rows, which reuses B best, or TAKE_TURNS at whole tiles, so that one's
 // epilogue runs during the other's math. The CLUSTER blocks of a cluster take tiles one below another, and each
-// fetches a share of their common B for all.
+// fetches a share of their common B for all. Or else a cluster has a single tile, and its blocks take SPLITS of k.
 
 using Ring = RingOf<STAGES, STAGE_BYTES>;
 
@@ -21,8 +21,10 @@ constexpr int WARP_BARRIERS_OFFSET = RING_BARRIERS_OFFSET + Ring::BARRIER_BYTES;
 // The tiles of one block.
 struct Schedule {
   const Arguments& args;
-  const u32 rank = CLUSTER > 1 ? rank_in_cluster() : 0, first = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER;
-  const int k_stages = (args.k + STAGE_K - 1) / STAGE_K;
+  const u32 rank = CLUSTER > 1 ? rank_in_cluster() : 0, split = SPLITS > 1 ? rank_in_cluster() : 0;
+  const u32 first = blockIdx.x / (CLUSTER * SPLITS), stride = gridDim.x / (CLUSTER * SPLITS);
+  const u32 all_stages = (args.k + STAGE_K - 1) / STAGE_K;
+  const int first_stage = all_stages * split / SPLITS, k_stages = all_stages * (split + 1) / SPLITS - first_stage;
 
   DEVICE TileIndex tile(u32 position) const {
     TileIndex tile = tile_at(position, args.tile_rows, args.tile_columns);
@@ -45,7 +47,8 @@ DEVICE void produce(const Arguments& args, Ring ring) {
     const int first_row = tile.row * TILE_M, first_column = tile.column * TILE_N;
     const int a_panels = panels_inside<A_PANELS>(args.m - first_row);
     const int b_panels = panels_inside<B_PANELS>(args.n - first_column);
-    for (int k = 0; k < args.k; k += STAGE_K, ring.advance()) {
+    for (int done = 0; done < schedule.k_stages; ++done, ring.advance()) {
+      const int k = (schedule.first_stage + done) * STAGE_K;
       ring.empty().wait(ring.parity ^ 1);
       ring.full().arrive_expecting(a_panels * args.a_panel_bytes + LAYERS * b_panels * args.b_panel_bytes);
       const Stage stage{ring.stage()};
@@ -81,6 +84,31 @@ DEVICE void release(Barrier empty, int lane) {
   }
 }
 
+// Each warp's rows are finished by one block, to whose spent stages the others send their sums. It adds them in a
+// fixed order, so every run gives the same bits.
+DEVICE void gather_splits(Accumulator (&sums)[SLABS][TILE_N / 2], u32 stages, int warp, u32 split) {
+  constexpr int COUNT = SLABS * TILE_N / 2, WARP_BYTES = 32 * sizeof(sums), LANE_BYTES = 16;
+  static_assert(SPLITS == 1 || CONSUMER_WARPS * WARP_BYTES <= Ring::BYTES);
+  const u32 owner = warp % SPLITS, slots = stages + (warp - owner) * WARP_BYTES + thread_index() % 32 * LANE_BYTES;
+  auto place = [&](u32 from, int i) { return slots + from * WARP_BYTES + i / 4 * 32 * LANE_BYTES; };
+  auto sum = [&](int i) -> Accumulator& { return sums[i / (TILE_N / 2)][i % (TILE_N / 2)]; };
+  auto bits = [&](int i) { return encode<Accumulator>(sum(i)); };
+  sync_cluster();
+  if (split != owner) {
+    UNROLL for (int i = 0; i < COUNT; i += 4) {
+      write_in(owner, place(split, i), bits(i), bits(i + 1), bits(i + 2), bits(i + 3));
+    }
+  }
+  sync_cluster();
+  if (split != owner) return;
+  _Pragma("unroll 1") for (int step = 1; step < SPLITS; ++step) {
+    UNROLL for (int i = 0; i < COUNT; i += 4) {
+      const Words<4> words = read_shared<Words<4>>(place((owner + step) % SPLITS, i));
+      UNROLL for (int j = 0; j < 4; ++j) sum(i + j) = op::add(sum(i + j), decode<Accumulator>(words[j]));
+    }
+  }
+}
+
 DEVICE void consume(const Arguments& args, Ring ring, int warp) {
   const Schedule schedule{args};
   const int consumer = warp / warpgroup::WARPS, lane = thread_index() % 32;
@@ -95,7 +123,8 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
   for (u32 position = first; position < args.tiles; position += TURNS * schedule.stride) {
     const TileIndex tile = schedule.tile(position);
     const Index row = tile.row * TILE_M + first_slab * PANEL + warp % warpgroup::WARPS * PATCH_ROWS;
-    epilogue.begin(batch_point(args, tile.batch), row, tile.column * TILE_N);
+    const bool finishes = warp % SPLITS == schedule.split;
+    if (finishes) epilogue.begin(batch_point(args, tile.batch), row, tile.column * TILE_N);
 
     if (TAKES_TURNS && position != schedule.first) warpgroup::await(FIRST_TURN_BARRIER + consumer);
     if constexpr (PROMOTES) {
@@ -117,12 +146,13 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
     warpgroup::wait_for_multiplies<0>();
     if (OVERLAPS_STAGES) release(previous, lane);
     UNROLL for (int slab = 0; slab < SLABS; ++slab) warpgroup::settle(sums[slab]);
-    epilogue.finish(sums);
+    if constexpr (SPLITS > 1) gather_splits(sums, ring.stages, warp, schedule.split);
+    if (finishes) epilogue.finish(sums);
   }
   if (STAGED_OUTPUTS > 0 && lane == 0) tma::wait_for_stores();
 }
 
-KERNEL(THREADS, 1) __cluster_dims__(CLUSTER) ENTRY(KERNEL_ARGUMENT Arguments args) {
+KERNEL(THREADS, 1) __cluster_dims__(CLUSTER * SPLITS) ENTRY(KERNEL_ARGUMENT Arguments args) {
   const u32 base = shared_address(shared_memory);
   const Ring ring{base, base + RING_BARRIERS_OFFSET};
   const int warp = uniform_warp_index();

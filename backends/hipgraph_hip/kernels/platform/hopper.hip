@@ -16,6 +16,13 @@ DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// Writes four words to the twin of `address` in another block of the cluster.
+DEVICE void write_in(u32 rank, u32 address, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
+               " st.shared::cluster.v4.b32 [twin], {%2, %3, %4, %5}; }"
+               ::"r"(address), "r"(rank), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
 // A barrier that completes a phase when its arrivals, and the bytes that they announced, are all in.
 struct Barrier {
   static constexpr int BYTES = 8;

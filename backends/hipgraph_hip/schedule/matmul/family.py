@@ -7,10 +7,9 @@ from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
-from hipgraph_hip.schedule.matmul import hopper
+from hipgraph_hip.schedule.matmul import hopper, portable
 from hipgraph_hip.schedule.matmul.gemm import MatrixGemm
 from hipgraph_hip.schedule.matmul.hopper_tiles import Wgmma
-from hipgraph_hip.schedule.matmul.portable import matrix_loaders, portable_candidates
 
 # Below this, a packing kernel's launch costs more than unaligned loads do. So does its traffic when a matmul
 # uses each element of the operand only a few times.
@@ -51,4 +50,4 @@ def candidates(policy: Policy, group: Group) -> Candidates:
         if not obstacle:
             return hopper.matrix_candidates(gemm, policy.target)
         notes += (f"it is not on the Hopper loop, because {obstacle}",)
-    return portable_candidates(gemm, matrix_loaders(gemm), policy, notes)
+    return portable.matrix_candidates(gemm, policy, notes)

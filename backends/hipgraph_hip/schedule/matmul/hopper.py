@@ -79,6 +79,7 @@ def _kernel(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Target, tile: 
         "SLABS": tile.m // PANEL // (1 if tile.takes_turns else CONSUMERS),
         "TAKES_TURNS": tile.takes_turns,
         "CLUSTER": tile.cluster,
+        "SPLITS": tile.splits,
         "STAGES": stages,
         "BAND_TILES": _BAND_ROWS // (tile.m * tile.cluster),
         "WIDTH": staging.width,
@@ -104,12 +105,14 @@ def _kernel(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Target, tile: 
         "matmul/hopper",
     ]
     source = write_source(target, name, settings, arguments, expression, family)
-    clusters = min(gemm.tile_count(tile.m * tile.cluster, tile.n), target.processors // tile.cluster)
+    tiles = gemm.tile_count(tile.m * tile.cluster, tile.n)
+    blocks = tiles * tile.splits if tile.splits > 1 else min(tiles, target.processors // tile.cluster) * tile.cluster
     shared_memory = stages * wgmma.stage_bytes(tile) + fixed_bytes(staging)
-    geometry = Geometry(clusters * tile.cluster, (1 + CONSUMERS) * WARPGROUP_THREADS, shared_memory)
+    geometry = Geometry(blocks, (1 + CONSUMERS) * WARPGROUP_THREADS, shared_memory)
     method = (
         f"Hopper {operands.title} loop, {wgmma}, {tile.m} x {tile.n} tiles, {stages}-stage"
-        + ", consumers take turns" * tile.takes_turns
+        + ", consumers take turns" * (tile.takes_turns and tile.splits == 1)
+        + f", k split {tile.splits} ways" * (tile.splits > 1)
         + f", clusters of {tile.cluster}" * (tile.cluster > 1)
     )
     return Kernel(name, source, geometry, arguments, method)

@@ -23,6 +23,8 @@ class Tile(NamedTuple):
     n: int
     takes_turns: bool
     cluster: int
+    splits: int = 1
+    """How many blocks share the k of a tile."""
 
 
 # A kernel's default tile comes from one of these lists, whatever its m. So no run of sequence lengths compiles it
@@ -32,16 +34,21 @@ _NARROW_TILES = [Tile(128, 64, True, 1), Tile(64, 64, True, 1)]
 # With fp8 or a sparse A, a consumer waits for each stage's multiplies, so both must be at work at once.
 _WAITING_TILES = [Tile(256, 128, False, 2), Tile(128, 192, False, 2), Tile(128, 128, False, 2), Tile(128, 64, False, 1)]
 
+_SPLITS = (1, 2, 4)
 _AUTOTUNED_TILES = [Tile(256, 128, False, 2), Tile(128, 256, False, 1), Tile(128, 128, True, 1), Tile(64, 64, True, 1)]
 
 # The cost model, in cycles of one multiprocessor, as fitted to an H100.
 _CYCLES_PER_STAGE_AND_ELEMENT = 1 / 32
-_BYTES_PER_CYCLE = 45
+_COLUMNS_LOST = 16
+"""To reading A, which takes as long for any width."""
+_BYTES_PER_CYCLE = 44
 _SAVED_BY_SHARING = 0.4
 """Of the time that it takes to fetch B."""
 _CYCLES_PER_VALUE = 0.08
 _CYCLES_PER_UNSTAGED_ELEMENT = 0.15
 _CYCLES_TO_START_CLUSTERS = 1500
+_CYCLES_TO_GATHER_SPLITS = 4000
+_LEAST_STAGES_PER_SPLIT = 6
 _SLOWDOWN_WITH_TWO_STAGES = 1.15
 
 
@@ -86,21 +93,30 @@ def stage_count(wgmma: Wgmma, tile: Tile, target: Target, staging: Staging) -> i
 
 def ranked_tiles(gemm: Gemm, wgmma: Wgmma, target: Target, staging: Staging) -> list[Tile]:
     """The default first."""
+    all_stages = ceil_div(gemm.k, wgmma.stage_k)
     unstaged = sum(store not in staging.arrays for store in gemm.group.stores)
     epilogue_per_element = _CYCLES_PER_VALUE * len(gemm.group.values) + _CYCLES_PER_UNSTAGED_ELEMENT * unstaged
 
     def cost(tile: Tile) -> float:
         """Roughly the cycles that the busiest multiprocessor takes. One that idles leaves L2 to the others."""
-        rounds = gemm.tile_count(tile.m * tile.cluster, tile.n) / (target.processors // tile.cluster)
-        stages, epilogue = ceil_div(gemm.k, wgmma.stage_k), tile.m * tile.n * epilogue_per_element
+        rounds = gemm.tile_count(tile.m * tile.cluster, tile.n) / (target.processors // (tile.cluster * tile.splits))
+        stages, epilogue = ceil_div(all_stages, tile.splits), tile.m * tile.n * epilogue_per_element
         saved = _SAVED_BY_SHARING * (tile.cluster > 1) * tile.n * wgmma.stage_k * wgmma.b.size
-        multiplying = math.ceil(rounds) * tile.m * tile.n * _CYCLES_PER_STAGE_AND_ELEMENT
+        multiplying = math.ceil(rounds) * tile.m * (tile.n + _COLUMNS_LOST) * _CYCLES_PER_STAGE_AND_ELEMENT
         loop = stages * max(multiplying, rounds * (wgmma.stage_bytes(tile) - saved) / _BYTES_PER_CYCLE)
         loop *= _SLOWDOWN_WITH_TWO_STAGES if stage_count(wgmma, tile, target, staging) == 2 else 1
         epilogues = math.ceil(rounds) * epilogue
+        if tile.splits > 1:
+            return loop + epilogues + math.ceil(rounds) * _CYCLES_TO_GATHER_SPLITS
         work = max(loop, epilogues) + 2 * epilogue if tile.takes_turns else loop + epilogues
         return work + _CYCLES_TO_START_CLUSTERS * (tile.cluster > 1)
 
     if wgmma.is_sparse or wgmma.a in _FP8:
-        return sorted((tile for tile in _WAITING_TILES if stage_count(wgmma, tile, target, staging) > 1), key=cost)
-    return sorted(_NARROW_TILES, key=cost) if gemm.n <= PANEL else sorted(_TILES, key=cost) + _AUTOTUNED_TILES
+        tiles, others = [tile for tile in _WAITING_TILES if stage_count(wgmma, tile, target, staging) > 1], []
+    else:
+        tiles, others = (_NARROW_TILES, []) if gemm.n <= PANEL else (_TILES, _AUTOTUNED_TILES)
+    # The last tile is for few rows. It splits k if one row of such tiles would leave most of the GPU idle.
+    *larger, smallest = tiles
+    most_splits = min(target.processors // ceil_div(gemm.n, smallest.n), all_stages // _LEAST_STAGES_PER_SPLIT)
+    smallest = smallest._replace(splits=max(splits for splits in _SPLITS if splits <= max(1, most_splits)))
+    return list(dict.fromkeys([*sorted([*larger, smallest], key=cost), tiles[-1], *others]))
