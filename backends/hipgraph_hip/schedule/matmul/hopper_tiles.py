@@ -39,15 +39,16 @@ _AUTOTUNED_TILES = [Tile(256, 128, False, 2), Tile(128, 256, False, 1), Tile(128
 
 # The cost model, in cycles of one multiprocessor, as fitted to an H100.
 _CYCLES_PER_STAGE_AND_ELEMENT = 1 / 32
-_COLUMNS_LOST = 16
+_COLUMNS_LOST = 4
 """To reading A, which takes as long for any width."""
-_BYTES_PER_CYCLE = 44
-_SAVED_BY_SHARING = 0.4
+_BYTES_PER_CYCLE = 40.5
+_SAVED_BY_SHARING = 0.35
 """Of the time that it takes to fetch B."""
 _CYCLES_PER_VALUE = 0.08
 _CYCLES_PER_UNSTAGED_ELEMENT = 0.15
-_CYCLES_TO_START_CLUSTERS = 1500
+_CYCLES_TO_START_CLUSTERS = 3500
 _CYCLES_TO_GATHER_SPLITS = 4000
+_NOT_HIDDEN_BY_TURNS = 0.1
 _LEAST_STAGES_PER_SPLIT = 6
 _SLOWDOWN_WITH_TWO_STAGES = 1.15
 
@@ -108,8 +109,8 @@ def ranked_tiles(gemm: Gemm, wgmma: Wgmma, target: Target, staging: Staging) -> 
         epilogues = math.ceil(rounds) * epilogue
         if tile.splits > 1:
             return loop + epilogues + math.ceil(rounds) * _CYCLES_TO_GATHER_SPLITS
-        work = max(loop, epilogues) + 2 * epilogue if tile.takes_turns else loop + epilogues
-        return work + _CYCLES_TO_START_CLUSTERS * (tile.cluster > 1)
+        hidden = tile.takes_turns * (1 - _NOT_HIDDEN_BY_TURNS) * min(loop, epilogues - epilogue)
+        return loop + epilogues - hidden + _CYCLES_TO_START_CLUSTERS * (tile.cluster > 1)
 
     if wgmma.is_sparse or wgmma.a in _FP8:
         tiles, others = [tile for tile in _WAITING_TILES if stage_count(wgmma, tile, target, staging) > 1], []
