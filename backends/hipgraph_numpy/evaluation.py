@@ -11,16 +11,23 @@ from hipgraph.ops import (
     BroadcastTo,
     Concat,
     Convolution,
+    ConvolutionDataGradient,
+    ConvolutionWeightGradient,
     Cumsum,
     Elementwise,
     Gather,
+    GatherBackward,
+    GroupedMatmul,
+    GroupedMatmulBackward,
     Matmul,
     Node,
     Norm,
+    NormBackward,
     Permute,
     Pointwise,
     PointwiseMode,
     Pooling,
+    PoolingBackward,
     Reduction,
     Reshape,
     Scatter,
@@ -35,12 +42,16 @@ from hipgraph_numpy.attention_backward import attend_backward
 from hipgraph_numpy.block_scale import block_scale
 from hipgraph_numpy.conversion import Array, convert
 from hipgraph_numpy.convolution import convolve
+from hipgraph_numpy.experts import grouped_matmul, grouped_matmul_backward
+from hipgraph_numpy.gather_backward import gather_backward
 from hipgraph_numpy.indexing import gather, scatter, sliced
 from hipgraph_numpy.matmul import matmul
 from hipgraph_numpy.norms import normalise
+from hipgraph_numpy.norms_backward import norm_backward
 from hipgraph_numpy.pointwise import formula
 from hipgraph_numpy.pooling import pool
 from hipgraph_numpy.reduction import cumsum, reduce
+from hipgraph_numpy.sliding_backward import data_gradient, pool_backward, weight_gradient
 from hipgraph_numpy.sparse import sparse_matmul
 
 
@@ -49,6 +60,8 @@ def evaluate_all(
 ) -> dict[Tensor, Array]:
     """Every output of the node, in its declared dims and type. An op with several is defined here."""
     match node.op:
+        case NormBackward():
+            by_port = norm_backward(node, node.by_port(operands), arithmetic)
         case Norm():
             by_port = normalise(node, operands, arithmetic, _if_of_type(out, arithmetic))
         case SdpaBackward():
@@ -87,6 +100,18 @@ def evaluate(node: Node, operands: Sequence[Array], arithmetic: DataType, out: A
             result = cumsum(convert(operands[0], arithmetic), axis)
         case Convolution():
             result = convolve(node, operands[0], operands[1], arithmetic, _if_of_type(out, arithmetic))
+        case ConvolutionDataGradient():
+            result = data_gradient(node, operands[0], operands[1], arithmetic)
+        case ConvolutionWeightGradient():
+            result = weight_gradient(node, operands[0], operands[1], arithmetic)
+        case PoolingBackward():
+            result = pool_backward(node, node.by_port(operands), arithmetic)
+        case GatherBackward():
+            result = gather_backward(node, convert(operands[0], arithmetic), operands[1])
+        case GroupedMatmul():
+            result = grouped_matmul(node, node.by_port(operands), arithmetic)
+        case GroupedMatmulBackward():
+            result = grouped_matmul_backward(node, node.by_port(operands), arithmetic)
         case SparseMatmul():
             result = sparse_matmul(node, node.by_port(operands), arithmetic)
         case Matmul():

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from hipgraph.data_types import DataType
+from hipgraph.layout import Dims
 from hipgraph.ops import Node, Pooling
-from hipgraph.ops.pooling import ResampleMode
+from hipgraph.ops.pooling import ResampleMode, Resampling
 from hipgraph_numpy.conversion import Array, convert
 
 NO_POSITION = -1
@@ -26,10 +27,14 @@ def maxima(op: Pooling, x: Array) -> Array:
 
 
 def averages(op: Pooling, x: Array) -> Array:
-    counts: Array | int = math.prod(op.window)
-    if op.resample_mode is ResampleMode.AVGPOOL_EXCLUDE_PADDING:
-        counts = np.maximum(_reduced(op, np.ones((1, 1, *x.shape[2:]), x.dtype), np.add, 0), 1)
-    return np.asarray(_reduced(op, x, np.add, 0) / counts)
+    return np.asarray(_reduced(op, x, np.add, 0) / divisors(op, x.shape, x.dtype))
+
+
+def divisors(op: Resampling, dims: Dims, dtype: np.dtype[np.generic]) -> Array | int:
+    """Of each window's average, for an x of `dims`."""
+    if op.resample_mode is not ResampleMode.AVGPOOL_EXCLUDE_PADDING:
+        return math.prod(op.window)
+    return np.asarray(np.maximum(_reduced(op, np.ones((1, 1, *dims[2:]), dtype), np.add, 0), 1))
 
 
 def maxima_and_positions(op: Pooling, x: Array) -> tuple[Array, Array]:
@@ -56,7 +61,7 @@ def padding_value(op: Pooling, x: Array) -> float:
     return np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -math.inf
 
 
-def _reduced(op: Pooling, x: Array, combine: np.ufunc, fill: float) -> Array:
+def _reduced(op: Resampling, x: Array, combine: np.ufunc, fill: float) -> Array:
     for axis in range(len(op.window)):
         first, *rest = _taps(op, x, axis, fill)
         x = combine(first, rest[0]) if rest else first.copy(order="K")
@@ -65,7 +70,7 @@ def _reduced(op: Pooling, x: Array, combine: np.ufunc, fill: float) -> Array:
     return x
 
 
-def _taps(op: Pooling, x: Array, axis: int, fill: float) -> Iterator[Array]:
+def _taps(op: Resampling, x: Array, axis: int, fill: float) -> Iterator[Array]:
     """For each tap of the window along one spatial axis, what it meets at every position."""
     before, after, taps, leading = op.pre_padding[axis], op.post_padding[axis], op.window[axis], 2 + axis
     if before or after:

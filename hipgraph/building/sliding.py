@@ -10,7 +10,7 @@ from hipgraph.building.operations import NodeOptions, Operations, node_options
 from hipgraph.errors import GraphError
 from hipgraph.layout import Dims, Strides
 from hipgraph.ops import Convolution, Node, Pooling
-from hipgraph.ops.convolution import ConvolutionMode
+from hipgraph.ops.convolution import ConvolutionMode, Convolving
 from hipgraph.ops.node import node_label
 from hipgraph.ops.pooling import PaddingMode, ResampleMode
 from hipgraph.ops.windows import spatial_rank
@@ -46,20 +46,10 @@ class SlidingWindows(Operations):
 
         The default mode is PyTorch's; "convolution" flips the filter.
         """
-        draft, types = self._draft, self._draft.types
+        draft = self._draft
         with draft.step(node_label("conv_fprop", options.get("name"))):
-            rank = spatial_rank(draft.own(x))
-            op = Convolution(
-                *_paddings(padding, rank),
-                _per_axis(stride, rank, "stride"),
-                _per_axis(dilation, rank, "dilation"),
-                _mode(ConvolutionMode, mode, "mode"),
-            )
-            dims = op.result_dims(x, draft.own(w))
-            operands = [self._matrix_operand(x, w, len(dims)), self._matrix_operand(w, x, len(dims))]
-            compute = self._compute(options, operands, has_integer_form=True)
-            natural = types.natural_result(compute, [x], [w])
-            return self._add(op, operands, dims, _in_order_of(x, dims), compute, compute, natural, options)
+            op = Convolution(*convolution_settings(draft.own(x), padding, stride, dilation, mode))
+            return self._convolution(op, x, w, op.result_dims(x, draft.own(w)), options)
 
     @overload
     def resample(
@@ -124,25 +114,22 @@ class SlidingWindows(Operations):
         mode = "avgpool_include_padding" if counts_padding else "avgpool_exclude_padding"
         return self.resample(x, window, mode=mode, **options)
 
+    def _convolution(self, op: Convolving, a: Tensor, b: Tensor, dims: Dims, options: NodeOptions) -> Tensor:
+        """`a` and `b` are in the order of the op's ports. The result has the layout and natural type of `a`."""
+        operands = [self._matrix_operand(x, partner, len(x.dims)) for x, partner in ((a, b), (b, a))]
+        compute = self._compute(options, operands, has_integer_form=True)
+        natural = self._draft.types.natural_result(compute, [a], [b])
+        return self._add(op, operands, dims, in_order_of(a, dims), compute, compute, natural, options)
+
     def _pool(
         self, x: Tensor, window: PerAxis, mode: str, padding_mode: str | None, has_index: bool, options: PoolOptions
     ) -> Tensor | tuple[Tensor, Tensor]:
         draft, types = self._draft, self._draft.types
         with draft.step(node_label(str(mode), options.get("name"))):
-            rank = spatial_rank(draft.own(x))
-            resample_mode = _mode(ResampleMode, mode, "mode")
-            usual = "neg_inf_pad" if resample_mode is ResampleMode.MAXPOOL else "zero_pad"
-            taps, stride = _per_axis(window, rank, "window"), options.get("stride")
-            op = Pooling(
-                *_paddings(options.get("padding", 0), rank),
-                taps if stride is None else _per_axis(stride, rank, "stride"),
-                taps,
-                resample_mode,
-                _mode(PaddingMode, usual if padding_mode is None else padding_mode, "padding_mode"),
-                generate_index=arguments.flag(has_index, "indices") or None,
-            )
+            settings = pooling_settings(draft.own(x), window, mode, padding_mode, options)
+            op = Pooling(*settings, generate_index=arguments.flag(has_index, "indices") or None)
             dims = op.result_dims(x)
-            strides = _in_order_of(x, dims)
+            strides = in_order_of(x, dims)
             compute = self._compute(options, [x], has_integer_form=op.is_max)
             shared = node_options(options, PoolOptions)
             outputs = {"y": self._result(dims, strides, compute, types.natural_result(compute, [x]), shared)}
@@ -152,7 +139,32 @@ class SlidingWindows(Operations):
             return (outputs["y"], outputs["index"]) if has_index else outputs["y"]
 
 
-def _in_order_of(x: Tensor, dims: Dims) -> Strides:
+def convolution_settings(
+    x: Tensor, padding: Padding, stride: PerAxis, dilation: PerAxis, mode: str
+) -> tuple[Dims, Dims, Dims, Dims, ConvolutionMode]:
+    """The fields of `Convolving`."""
+    rank = spatial_rank(x)
+    steps = _per_axis(stride, rank, "stride"), _per_axis(dilation, rank, "dilation")
+    return *_paddings(padding, rank), *steps, _mode(ConvolutionMode, mode, "mode")
+
+
+def pooling_settings(
+    x: Tensor, window: PerAxis, mode: str, padding_mode: str | None, options: PoolOptions
+) -> tuple[Dims, Dims, Dims, Dims, ResampleMode, PaddingMode]:
+    """The fields of `Resampling`."""
+    rank, resample_mode = spatial_rank(x), _mode(ResampleMode, mode, "mode")
+    usual = "neg_inf_pad" if resample_mode is ResampleMode.MAXPOOL else "zero_pad"
+    taps, stride = _per_axis(window, rank, "window"), options.get("stride")
+    return (
+        *_paddings(options.get("padding", 0), rank),
+        taps if stride is None else _per_axis(stride, rank, "stride"),
+        taps,
+        resample_mode,
+        _mode(PaddingMode, usual if padding_mode is None else padding_mode, "padding_mode"),
+    )
+
+
+def in_order_of(x: Tensor, dims: Dims) -> Strides:
     """Dense strides. One channel has no place of its own, so it is innermost only if its stride says so."""
     spatial = range(2, len(dims))
     if x.strides[1] == 1 and x.strides[0] == max(x.strides) and any(x.strides[axis] > 1 for axis in spatial):

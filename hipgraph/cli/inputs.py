@@ -62,7 +62,7 @@ def _read(source: str, keys: Iterable[str]) -> tuple[Path, Mapping[str, Any]]:
 
 
 def _checked(tensor: Tensor, entry: Any) -> Any:
-    array = tensor_files.as_array(entry) if isinstance(entry, Mapping) else entry
+    array = tensor_files.array_for(tensor, entry)
     if tensor.is_runtime_scalar:
         return check_scalar(tensor, array)
     check_array(tensor, array, HOST)

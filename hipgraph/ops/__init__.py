@@ -5,15 +5,24 @@ from hipgraph.ops.attention_backward import SdpaBackward
 from hipgraph.ops.block_scale import BlockScaleDequantize, BlockScaleQuantize
 from hipgraph.ops.convolution import Convolution
 from hipgraph.ops.elementwise import Elementwise
+from hipgraph.ops.experts import GroupedMatmul, GroupedMatmulBackward
 from hipgraph.ops.functions import Cos, Pow
+from hipgraph.ops.gather_backward import GatherBackward
 from hipgraph.ops.indexing import Concat, Gather, Indexing, Scatter
 from hipgraph.ops.matmul import Matmul
 from hipgraph.ops.node import Node, Op
 from hipgraph.ops.norms import Batchnorm, BatchnormInference, BatchnormInferenceVariance, Layernorm, Norm, RMSNorm
+from hipgraph.ops.norms_backward import BatchnormBackward, LayernormBackward, NormBackward, RMSNormBackward
 from hipgraph.ops.pointwise import Pointwise
 from hipgraph.ops.pointwise_modes import PointwiseMode
 from hipgraph.ops.pooling import Pooling
 from hipgraph.ops.reduction import Cumsum, Reduction, ReductionMode
+from hipgraph.ops.sliding_backward import (
+    ConvolutionBackward,
+    ConvolutionDataGradient,
+    ConvolutionWeightGradient,
+    PoolingBackward,
+)
 from hipgraph.ops.sparse import SparseMatmul
 from hipgraph.ops.views import BroadcastTo, Permute, Reshape, Slice, View
 
@@ -43,11 +52,21 @@ OPS: tuple[type[Op], ...] = (
     BlockScaleQuantize,
     BlockScaleDequantize,
     SdpaBackward,
+    ConvolutionDataGradient,
+    ConvolutionWeightGradient,
+    PoolingBackward,
+    LayernormBackward,
+    RMSNormBackward,
+    BatchnormBackward,
+    GroupedMatmul,
+    GroupedMatmulBackward,
+    GatherBackward,
 )
 
 __all__ = [
     "OPS",
     "Batchnorm",
+    "BatchnormBackward",
     "BatchnormInference",
     "BatchnormInferenceVariance",
     "BlockScaleDequantize",
@@ -55,22 +74,32 @@ __all__ = [
     "BroadcastTo",
     "Concat",
     "Convolution",
+    "ConvolutionBackward",
+    "ConvolutionDataGradient",
+    "ConvolutionWeightGradient",
     "Cos",
     "Cumsum",
     "Elementwise",
     "Gather",
+    "GatherBackward",
+    "GroupedMatmul",
+    "GroupedMatmulBackward",
     "Indexing",
     "Layernorm",
+    "LayernormBackward",
     "Matmul",
     "Node",
     "Norm",
+    "NormBackward",
     "Op",
     "Permute",
     "Pointwise",
     "PointwiseMode",
     "Pooling",
+    "PoolingBackward",
     "Pow",
     "RMSNorm",
+    "RMSNormBackward",
     "Reduction",
     "ReductionMode",
     "Reshape",

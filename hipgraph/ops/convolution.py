@@ -17,16 +17,11 @@ class ConvolutionMode(Choice):
 
 
 @dataclass(frozen=True)
-class Convolution(Sliding):
+class Convolving(Sliding):
     """x is [N, C, spatial...], w is [K, C / groups, taps...] and y is [N, K, positions...]. Padding is zeros.
 
     Group g joins the g-th run of input channels to the g-th run of filters.
     """
-
-    kind = "conv_fprop"
-    table = "ConvolutionFwdAttributes"
-    input_ports = ("x", "w")
-    output_ports = ("y",)
 
     dilation: tuple[int, ...]
     conv_mode: ConvolutionMode = ConvolutionMode.CROSS_CORRELATION
@@ -39,17 +34,8 @@ class Convolution(Sliding):
         """How far the last tap is from the first, on each spatial axis."""
         return tuple((count - 1) * step for count, step in zip(taps, self.dilation, strict=True))
 
-    @staticmethod
-    def groups(node: Node) -> int:
-        return node.inputs["x"].dims[1] // node.inputs["w"].dims[1]
-
-    def check(self, node: Node) -> None:
-        x, w = node.operands
-        check_result_dims(node, self.result_dims(x, w))
-        if not node.compute_data_type.is_floating and (x.data_type.is_floating or w.data_type.is_floating):
-            raise GraphError(f"cannot convolve {x!r} with {w!r} in the compute type {node.compute_data_type}")
-
     def result_dims(self, x: Tensor, w: Tensor) -> Dims:
+        """Of y."""
         check_numeric_array(x)
         check_numeric_array(w)
         if len(w.dims) != spatial_rank(x) + 2:
@@ -63,3 +49,21 @@ class Convolution(Sliding):
         if w.dims[0] % groups:
             raise GraphError(f"{x!r} and {w!r} make {groups} groups, which must divide the {w.dims[0]} filters")
         return (x.dims[0], w.dims[0], *self._positions(x, w.dims[2:], self.dilation))
+
+
+@dataclass(frozen=True)
+class Convolution(Convolving):
+    kind = "conv_fprop"
+    table = "ConvolutionFwdAttributes"
+    input_ports = ("x", "w")
+    output_ports = ("y",)
+
+    @staticmethod
+    def groups(node: Node) -> int:
+        return node.inputs["x"].dims[1] // node.inputs["w"].dims[1]
+
+    def check(self, node: Node) -> None:
+        x, w = node.operands
+        check_result_dims(node, self.result_dims(x, w))
+        if not node.compute_data_type.is_floating and (x.data_type.is_floating or w.data_type.is_floating):
+            raise GraphError(f"cannot convolve {x!r} with {w!r} in the compute type {node.compute_data_type}")

@@ -12,7 +12,7 @@ from hipgraph.ops.node import Choice, Node, Op, arithmetic_type, check_compute_t
 from hipgraph.tensor import Tensor
 
 _NUMBER_PORTS = ("epsilon", "momentum")
-_PARAMETER_PORTS = ("scale", "bias")
+_PARAMETER_PORTS = ("scale", "bias", "dscale", "dbias")
 _RUNNING_PORTS = (
     "prev_running_mean",
     "prev_running_variance",
@@ -31,7 +31,7 @@ class NormPhase(Choice):
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """y = scale * normalised x + bias. Every port but x, y, scale, bias, epsilon and momentum is a statistic."""
+    """y = scale * normalised x + bias. Any port but these, their gradients, epsilon and momentum is a statistic."""
 
     @abstractmethod
     def axes(self, node: Node) -> tuple[int, ...]:
@@ -50,7 +50,7 @@ class Norm(Op):
     def broadcast_dims(self, node: Node, port: str) -> Dims:
         """The dims in which the tensor at `port` broadcasts against x."""
         dims = node.inputs["x"].dims
-        if port in ("x", "y"):
+        if port in ("x", "y", "dy", "dx"):
             return dims
         if port in _NUMBER_PORTS:
             return (1,) * len(dims)
@@ -90,11 +90,7 @@ class Layernorm(Norm):
     forward_phase: NormPhase | None = None
 
     def axes(self, node: Node) -> tuple[int, ...]:
-        x = node.inputs["x"]
-        count = self.normalized_dim_count or trailing_axis_count(x, node.inputs["scale"])
-        if not 0 < count <= len(x.dims):
-            raise GraphError(f"it cannot normalise the last {count} axes of {x!r}")
-        return tuple(range(len(x.dims) - count, len(x.dims)))
+        return last_axes(node, self.normalized_dim_count)
 
 
 @dataclass(frozen=True)
@@ -109,8 +105,7 @@ class RMSNorm(Norm):
     forward_phase: NormPhase | None = None
 
     def axes(self, node: Node) -> tuple[int, ...]:
-        x = node.inputs["x"]
-        return tuple(range(len(x.dims) - trailing_axis_count(x, node.inputs["scale"]), len(x.dims)))
+        return last_axes(node)
 
 
 @dataclass(frozen=True)
@@ -166,6 +161,15 @@ class Batchnorm(ChannelNorm):
         # A momentum with nothing to update is harmless.
         if missing and not set(_RUNNING_PORTS) - set(missing) <= {"momentum"}:
             raise GraphError(f"its running statistics lack {', '.join(missing)}")
+
+
+def last_axes(node: Node, count: int = 0) -> tuple[int, ...]:
+    """The last `count` axes of x or, for 0, those that its scale spans."""
+    x = node.inputs["x"]
+    count = count or trailing_axis_count(x, node.inputs["scale"])
+    if not 0 < count <= len(x.dims):
+        raise GraphError(f"it cannot normalise the last {count} axes of {x!r}")
+    return tuple(range(len(x.dims) - count, len(x.dims)))
 
 
 def trailing_axis_count(x: Tensor, scale: Tensor) -> int:

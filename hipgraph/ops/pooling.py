@@ -25,7 +25,45 @@ class PaddingMode(Choice):
 
 
 @dataclass(frozen=True)
-class Pooling(Sliding):
+class Resampling(Sliding):
+    """What pooling shares with its gradient."""
+
+    window: tuple[int, ...]
+    resample_mode: ResampleMode
+    padding_mode: PaddingMode | None = None
+
+    @property
+    def parameters(self) -> dict[str, object]:
+        return {name: value for name, value in super().parameters.items() if name != "resample_mode"}
+
+    @property
+    def is_max(self) -> bool:
+        return self.resample_mode is ResampleMode.MAXPOOL
+
+    @property
+    def pads_with_zero(self) -> bool:
+        return not self.is_max or self.padding_mode is PaddingMode.ZERO_PAD
+
+    def _check_index(self, x: Tensor, index: Tensor, dims: Dims) -> None:
+        if not self.is_max:
+            raise GraphError("only max pooling has an index")
+        if index.dims != dims or index.data_type not in (DataType.INT32, DataType.INT64):
+            raise GraphError(f"the index must be int32 or int64 with dims {list(dims)}, got {index!r}")
+        if index.data_type is DataType.INT32 and self.index_type(x) is DataType.INT64:
+            raise GraphError(f"the positions in {x!r} do not fit in {index!r}")
+
+    @staticmethod
+    def index_type(x: Tensor) -> DataType:
+        return DataType.INT32 if math.prod(x.dims[2:]) <= 1 << 31 else DataType.INT64
+
+    def result_dims(self, x: Tensor) -> Dims:
+        """Of y."""
+        check_numeric_array(x)
+        return (*x.dims[:2], *self._positions(x, self.window, (1,) * len(self.window)))
+
+
+@dataclass(frozen=True)
+class Pooling(Resampling):
     """x is [N, C, spatial...], and y and index are [N, C, positions...].
 
     An average divides by the window's size or by its number of real elements, and is 0 if it has none.
@@ -41,26 +79,11 @@ class Pooling(Sliding):
     input_ports = ("x",)
     output_ports = ("y", "index")
 
-    window: tuple[int, ...]
-    resample_mode: ResampleMode
-    padding_mode: PaddingMode | None = None
     generate_index: bool | None = None
 
     @property
     def title(self) -> str:
         return str(self.resample_mode)
-
-    @property
-    def parameters(self) -> dict[str, object]:
-        return {name: value for name, value in super().parameters.items() if name != "resample_mode"}
-
-    @property
-    def is_max(self) -> bool:
-        return self.resample_mode is ResampleMode.MAXPOOL
-
-    @property
-    def pads_with_zero(self) -> bool:
-        return not self.is_max or self.padding_mode is PaddingMode.ZERO_PAD
 
     def arithmetic_type(self, node: Node) -> DataType:
         return arithmetic_type(node, [node.inputs["x"].data_type], has_integer_form=self.is_max)
@@ -73,19 +96,3 @@ class Pooling(Sliding):
             self._check_index(x, node.outputs["index"], node.result.dims)
         elif self.generate_index and self.is_max:
             raise GraphError("it sets generate_index, but has no index tensor")
-
-    def _check_index(self, x: Tensor, index: Tensor, dims: Dims) -> None:
-        if not self.is_max:
-            raise GraphError("only max pooling has an index")
-        if index.dims != dims or index.data_type not in (DataType.INT32, DataType.INT64):
-            raise GraphError(f"the index must be int32 or int64 with dims {list(dims)}, got {index!r}")
-        if index.data_type is DataType.INT32 and self.index_type(x) is DataType.INT64:
-            raise GraphError(f"the positions in {x!r} do not fit in {index!r}")
-
-    @staticmethod
-    def index_type(x: Tensor) -> DataType:
-        return DataType.INT32 if math.prod(x.dims[2:]) <= 1 << 31 else DataType.INT64
-
-    def result_dims(self, x: Tensor) -> Dims:
-        check_numeric_array(x)
-        return (*x.dims[:2], *self._positions(x, self.window, (1,) * len(self.window)))

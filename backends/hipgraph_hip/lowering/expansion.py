@@ -10,7 +10,7 @@ from hipgraph.building.draft import copy_node, exact_compute_type
 from hipgraph.data_types import DataType
 from hipgraph.graph import Graph
 from hipgraph.layout import Dims, Strides
-from hipgraph.ops import Node, Op
+from hipgraph.ops import Concat, Node, Op, Slice
 from hipgraph.program import with_tensors
 from hipgraph.tensor import MOST_DIMS, Tensor
 from hipgraph_hip.lowering.primitives import Combine, Reduce, Take, position_type
@@ -66,6 +66,21 @@ class Expansion(Graph):
     def primitive(self, op: Op, operands: Sequence[Tensor], result: Tensor) -> Tensor:
         inputs = dict(zip(op.input_ports, operands, strict=False))
         return self.add_node(Node(op, inputs, {op.output_ports[0]: result}, exact_compute_type(result.data_type)))
+
+    def joined(self, pieces: Sequence[Tensor], axis: int, order: Sequence[int]) -> Tensor:
+        """A concat that lies in the workspace with its dims in `order`, outermost first."""
+        op, data_type = Concat(axis), pieces[0].data_type
+        dims = op.result_dims(pieces)
+        result = self.result(data_type, dims, layout.dense(dims, order))
+        return self._draft.add_node(op, list(pieces), result, exact_compute_type(data_type))
+
+    def copy(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        return self.joined([x], 0, order)
+
+    def from_memory(self, x: Tensor) -> Tensor:
+        """`x`, whose users never join the kernel that computes it. A slice of everything has that effect."""
+        rank = len(x.dims)
+        return self._view(Slice((0,) * rank, (1,) * rank, x.dims), x, {})
 
     def counter(self, size: int, axis: int, rank: int, *, largest: int = 0) -> Tensor:
         """0 to `size` along one axis, in a type in which arithmetic up to `largest` is safe."""

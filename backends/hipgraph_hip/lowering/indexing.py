@@ -12,7 +12,7 @@ def gather(g: Expansion, node: Node) -> dict[str, Tensor]:
     x, indices, axis = node.inputs["x"], node.inputs["indices"], node.op.axis
     before, after = x.dims[:axis], x.dims[axis + 1 :]
     dims = (*before, *indices.dims, *after)
-    positions = g.reshape(_from_the_front(g, indices, x.dims[axis]), (*indices.dims, *(1 for _ in after)))
+    positions = g.reshape(from_the_front(g, indices, x.dims[axis]), (*indices.dims, *(1 for _ in after)))
     return {"y": g.take(x, [*range(axis), positions, *range(len(dims) - len(after), len(dims))], dims)}
 
 
@@ -21,7 +21,7 @@ def scatter(g: Expansion, node: Node) -> dict[str, Tensor]:
     x, indices, updates = node.operands
     axis, count = node.op.axis, indices.element_count
     rows = x.dims[axis]
-    positions = _from_the_front(g, indices, rows)
+    positions = from_the_front(g, indices, rows)
     if count > 1:
         # Of repeated indices the last wins, so first find each row's last one, and turn the others away.
         turn = g.counter(count, 0, 1)
@@ -32,5 +32,5 @@ def scatter(g: Expansion, node: Node) -> dict[str, Tensor]:
     return {"y": g.primitive(Put(axis), [x, positions, updates], g.result(x.data_type, x.dims, node.result.strides))}
 
 
-def _from_the_front(g: Expansion, indices: Tensor, size: int) -> Tensor:
+def from_the_front(g: Expansion, indices: Tensor, size: int) -> Tensor:
     return g.where(g.cmp_lt(indices, 0), indices + size, indices)

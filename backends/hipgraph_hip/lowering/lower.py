@@ -6,7 +6,22 @@ from hipgraph import ops
 from hipgraph.ops import Node, Op, Pointwise, PointwiseMode
 from hipgraph.program import Program, with_tensors
 from hipgraph.tensor import Tensor
-from hipgraph_hip.lowering import attention, attention_backward, block_scale, indexing, norms, reductions, windows
+from hipgraph_hip.lowering import (
+    attention,
+    attention_backward,
+    block_scale,
+    data_gradient,
+    experts,
+    gather_backward,
+    indexing,
+    norms,
+    norms_backward,
+    pooling_backward,
+    reductions,
+    weight_gradient,
+    windows,
+)
+from hipgraph_hip.lowering.early_casts import with_early_casts
 from hipgraph_hip.lowering.expansion import Expansion, Rule
 from hipgraph_hip.lowering.primitives import Step, reads
 from hipgraph_hip.target import Target
@@ -24,6 +39,15 @@ _RULES: dict[type[Op], Rule] = {
     ops.Sdpa: attention.attention,
     ops.Convolution: windows.convolution,
     ops.Pooling: windows.pooling,
+    ops.LayernormBackward: norms_backward.norm_backward,
+    ops.RMSNormBackward: norms_backward.norm_backward,
+    ops.BatchnormBackward: norms_backward.norm_backward,
+    ops.ConvolutionDataGradient: data_gradient.data_gradient,
+    ops.ConvolutionWeightGradient: weight_gradient.weight_gradient,
+    ops.PoolingBackward: pooling_backward.pooling_backward,
+    ops.GatherBackward: gather_backward.gather_backward,
+    ops.GroupedMatmul: experts.grouped_matmul,
+    ops.GroupedMatmulBackward: experts.grouped_matmul_backward,
     ops.BlockScaleQuantize: block_scale.quantize,
     ops.BlockScaleDequantize: block_scale.dequantize,
     ops.SdpaBackward: attention_backward.attention_backward,
@@ -33,7 +57,7 @@ _RULES: dict[type[Op], Rule] = {
 def lower(program: Program, target: Target) -> list[Node]:
     """The primitives whose values reach an output, in running order."""
     steps = [step for node in program.live_nodes for step in _lowered(node, node, "", target)]
-    return _without_plain_copies(_live(steps, program.outputs))
+    return _without_plain_copies(with_early_casts(_live(steps, program.outputs)))
 
 
 def _lowered(node: Node, origin: Node, note: str, target: Target) -> Iterator[Node]:

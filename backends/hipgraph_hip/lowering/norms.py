@@ -13,7 +13,7 @@ from hipgraph_hip.lowering.reductions import mean
 
 def layernorm(g: Expansion, node: Node) -> dict[str, Tensor]:
     assert isinstance(node.op, Layernorm)
-    x, axes = _widened(g, node, "x"), node.op.axes(node)
+    x, axes = widened(g, node, "x"), node.op.axes(node)
     average = mean(g, x, axes)
     centred = x - average
     inverse = _inverse_root(g, node, mean(g, centred * centred, axes))
@@ -22,45 +22,45 @@ def layernorm(g: Expansion, node: Node) -> dict[str, Tensor]:
 
 def rmsnorm(g: Expansion, node: Node) -> dict[str, Tensor]:
     assert isinstance(node.op, RMSNorm)
-    x, axes = _widened(g, node, "x"), node.op.axes(node)
+    x, axes = widened(g, node, "x"), node.op.axes(node)
     inverse = _inverse_root(g, node, mean(g, x * x, axes))
     return {"y": _affine(g, node, x * inverse), "inv_rms": inverse}
 
 
 def batchnorm_inference(g: Expansion, node: Node) -> dict[str, Tensor]:
     if "variance" in node.inputs:
-        inverse = _inverse_root(g, node, _widened(g, node, "variance"))
+        inverse = _inverse_root(g, node, widened(g, node, "variance"))
     else:
-        inverse = _widened(g, node, "inv_variance")
-    return {"y": _affine(g, node, (_widened(g, node, "x") - _widened(g, node, "mean")) * inverse)}
+        inverse = widened(g, node, "inv_variance")
+    return {"y": _affine(g, node, (widened(g, node, "x") - widened(g, node, "mean")) * inverse)}
 
 
 def batchnorm(g: Expansion, node: Node) -> dict[str, Tensor]:
     assert isinstance(node.op, Batchnorm)
-    x, axes = _widened(g, node, "x"), node.op.axes(node)
+    x, axes = widened(g, node, "x"), node.op.axes(node)
     average = mean(g, x, axes)
     centred = x - average
     variance = mean(g, centred * centred, axes)
     inverse = _inverse_root(g, node, variance)
     values = {"y": _affine(g, node, centred * inverse), "mean": average, "inv_variance": inverse}
     if "momentum" in node.inputs:
-        momentum, count = _widened(g, node, "momentum"), math.prod(x.dims[axis] for axis in axes)
+        momentum, count = widened(g, node, "momentum"), math.prod(x.dims[axis] for axis in axes)
         for name, current in (("mean", average), ("variance", variance * (count / (count - 1)))):
-            previous = _widened(g, node, f"prev_running_{name}")
+            previous = widened(g, node, f"prev_running_{name}")
             values[f"next_running_{name}"] = (1 - momentum) * previous + momentum * current
     return values
 
 
-def _widened(g: Expansion, node: Node, port: str) -> Tensor:
+def widened(g: Expansion, node: Node, port: str) -> Tensor:
     """An input in the node's arithmetic type, with dims that broadcast against x."""
     assert isinstance(node.op, Norm)
     return g.reshape(g.cast(node.inputs[port], node.arithmetic_type), node.op.broadcast_dims(node, port))
 
 
 def _inverse_root(g: Expansion, node: Node, variance: Tensor) -> Tensor:
-    return g.rsqrt(variance + _widened(g, node, "epsilon"))
+    return g.rsqrt(variance + widened(g, node, "epsilon"))
 
 
 def _affine(g: Expansion, node: Node, normalised: Tensor) -> Tensor:
-    scaled = normalised * _widened(g, node, "scale")
-    return scaled + _widened(g, node, "bias") if "bias" in node.inputs else scaled
+    scaled = normalised * widened(g, node, "scale")
+    return scaled + widened(g, node, "bias") if "bias" in node.inputs else scaled

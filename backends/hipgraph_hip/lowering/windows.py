@@ -9,19 +9,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hipgraph import layout
-from hipgraph.building.draft import exact_compute_type
 from hipgraph.layout import Dims
-from hipgraph.ops import Concat, Convolution, Node, Pooling
-from hipgraph.ops.pooling import ResampleMode
+from hipgraph.ops import Convolution, Node, Pooling
+from hipgraph.ops.pooling import ResampleMode, Resampling
 from hipgraph.ops.windows import Sliding
 from hipgraph.tensor import Tensor
 from hipgraph_hip.lowering.expansion import Expansion
 from hipgraph_hip.lowering.primitives import Combine
 
-_NARROW_GROUP = 4
+NARROW_GROUP = 4
 """With no more channels and filters than this in a group, a matrix instruction's tile would be nearly empty."""
-_LEAST_MULTIPLIES_WORTH_A_COPY = 1 << 22
+LEAST_MULTIPLIES_WORTH_A_COPY = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -67,9 +65,7 @@ def pooling(g: Expansion, node: Node) -> dict[str, Tensor]:
     windows = _Windows(g, op, x.dims[2:], (*node.result.dims, *op.window))
     values = _pooled_values(windows, op, node)
     if not op.is_max:
-        counts_padding = op.resample_mode is ResampleMode.AVGPOOL_INCLUDE_PADDING or not op.is_padded
-        count = math.prod(op.window) if counts_padding else _real_count(windows, op)
-        return {"y": g.reduce(values, Combine.SUM, windows.tap_axes) / count}
+        return {"y": g.reduce(values, Combine.SUM, windows.tap_axes) / divisor(g, op, windows.corners, windows.sizes)}
     y = g.reduce(values, Combine.MAX, windows.tap_axes)
     return {"y": y, "index": _winner(windows, op, values, y)} if "index" in node.outputs else {"y": y}
 
@@ -88,12 +84,13 @@ def _pooled_values(windows: _Windows, op: Pooling, node: Node) -> Tensor:
     )
 
 
-def _real_count(windows: _Windows, op: Pooling) -> Tensor:
-    """How many elements of each window are not padding, or 1 if none is."""
-    g = windows.g
+def divisor(g: Expansion, op: Resampling, corners: list[Tensor], sizes: Dims) -> Tensor | int:
+    """Of the average of each window that starts at `corners`. It is 1 for a window of uncounted padding alone."""
+    if op.resample_mode is ResampleMode.AVGPOOL_INCLUDE_PADDING or not op.is_padded:
+        return math.prod(op.window)
     lengths = [
         g.maximum(g.minimum(corner + taps, size) - g.maximum(corner, 0), 1)
-        for corner, taps, size in zip(windows.corners, op.window, windows.sizes, strict=True)
+        for corner, taps, size in zip(corners, op.window, sizes, strict=True)
     ]
     return functools.reduce(g.mul, lengths)
 
@@ -105,7 +102,7 @@ def _winner(windows: _Windows, op: Pooling, values: Tensor, maxima: Tensor) -> T
     if op.is_padded and not op.pads_with_zero:
         wins = g.logical_and(wins, windows.is_inside(windows.places(windows.taps)))
     # Only a window of skipped padding alone has no winner, and there the last tap is as good as any.
-    numbers = g.where(wins, _row_major(windows.taps, op.window), math.prod(op.window) - 1)
+    numbers = g.where(wins, row_major(windows.taps, op.window), math.prod(op.window) - 1)
     first = g.reduce(numbers, Combine.MIN, windows.tap_axes)
     taps: list[Tensor] = []
     for count in reversed(op.window):
@@ -113,10 +110,10 @@ def _winner(windows: _Windows, op: Pooling, values: Tensor, maxima: Tensor) -> T
         taps.insert(0, first - outer * count)
         first = outer
     places = windows.places(taps)
-    return g.where(windows.is_inside(places), _row_major(places, windows.sizes), -1)
+    return g.where(windows.is_inside(places), row_major(places, windows.sizes), -1)
 
 
-def _row_major(digits: list[Tensor], radices: Dims) -> Tensor:
+def row_major(digits: list[Tensor], radices: Dims) -> Tensor:
     number = digits[0]
     for digit, radix in zip(digits[1:], radices[1:], strict=True):
         number = number * radix + digit
@@ -127,7 +124,7 @@ def convolution(g: Expansion, node: Node) -> dict[str, Tensor] | None:
     op, (x, w) = node.op, node.operands
     assert isinstance(op, Convolution)
     groups = op.groups(node)
-    if max(w.dims[0] // groups, w.dims[1]) <= _NARROW_GROUP:
+    if max(w.dims[0] // groups, w.dims[1]) <= NARROW_GROUP:
         return {"y": _direct(g, op, node)}
     # As a matmul, it reads a channel-first input in place, which the implicit GEMM would copy.
     is_matmul = groups == 1 and not op.is_padded and max(*w.dims[2:], *op.stride) == 1
@@ -136,6 +133,10 @@ def convolution(g: Expansion, node: Node) -> dict[str, Tensor] | None:
         y = g.matmul(pixels.mT, filters.T, compute_data_type=node.compute_data_type, data_type=node.result.data_type)
         return {"y": y.mT}
     return None
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return x.strides[1] == 1 or x.is_virtual  # as a convolution leaves its result in the workspace
 
 
 def _direct(g: Expansion, op: Convolution, node: Node) -> Tensor:
@@ -150,12 +151,10 @@ def _direct(g: Expansion, op: Convolution, node: Node) -> Tensor:
         values = g.take(x, [0, 1, *places], windows.dims)
     else:
         values = g.take(g.reshape(x, (images, groups, channels, *x.dims[2:])), [0, 1, 3, *places], windows.dims)
-    is_large = math.prod(windows.dims) >= _LEAST_MULTIPLIES_WORTH_A_COPY
-    is_channels_last = x.strides[1] == 1 or x.is_virtual  # as a convolution leaves its result in the workspace
-    if is_large and is_channels_last and w.strides[0] != 1 and groups > 1:
-        # Threads run along the channels, so they read a copy of w that does too. A concat of one piece makes it.
-        copy = g.result(w.data_type, w.dims, layout.dense(w.dims, [*range(1, len(w.dims)), 0]))
-        w = g.add_node(Node(Concat(0), {"x_0": w}, {"y": copy}, exact_compute_type(w.data_type)))
+    is_large = math.prod(windows.dims) >= LEAST_MULTIPLIES_WORTH_A_COPY
+    if is_large and is_channels_last(x) and w.strides[0] != 1 and groups > 1:
+        # Threads run along the channels, so they read a copy of w that does too.
+        w = g.copy(w, [*range(1, len(w.dims)), 0])
     weights = g.reshape(w, (*per_group, *(1 for _ in positions), *taps))
     products = g.cast(values, node.arithmetic_type) * g.cast(weights, node.arithmetic_type)
     return g.reduce(products, Combine.SUM, [3, *windows.tap_axes])

@@ -15,13 +15,19 @@ from hipgraph.ops import (
     BlockScaleDequantize,
     BlockScaleQuantize,
     Convolution,
+    ConvolutionDataGradient,
+    ConvolutionWeightGradient,
     Cos,
     Cumsum,
+    GatherBackward,
+    GroupedMatmul,
+    GroupedMatmulBackward,
     Indexing,
     Matmul,
     Node,
     Pointwise,
     Pooling,
+    PoolingBackward,
     Pow,
     Reduction,
     Sdpa,
@@ -35,7 +41,14 @@ from hipgraph_numpy.bounds.attention import attention_bounds
 from hipgraph_numpy.bounds.attention_backward import attention_backward_bounds
 from hipgraph_numpy.bounds.block_scale import block_scale_bounds
 from hipgraph_numpy.bounds.convolution import convolution_bounds
+from hipgraph_numpy.bounds.experts import grouped_bounds
 from hipgraph_numpy.bounds.functions import function_bounds
+from hipgraph_numpy.bounds.gradients import (
+    data_gradient_bounds,
+    gather_backward_bounds,
+    pooling_backward_bounds,
+    weight_gradient_bounds,
+)
 from hipgraph_numpy.bounds.indexing import indexing_bounds
 from hipgraph_numpy.bounds.matmul import matmul_bounds
 from hipgraph_numpy.bounds.norms import without_norms
@@ -103,6 +116,16 @@ def _result_bounds(node: Node, operands: Sequence[Bounds], *, tf32: bool, is_coa
             bounds = matmul_bounds(node, operands[0], operands[1], tf32=tf32)
         case Convolution():
             bounds = convolution_bounds(node, operands[0], operands[1], tf32=tf32)
+        case ConvolutionDataGradient():
+            bounds = data_gradient_bounds(node, operands[0], operands[1], tf32=tf32)
+        case ConvolutionWeightGradient():
+            bounds = weight_gradient_bounds(node, operands[0], operands[1], tf32=tf32)
+        case PoolingBackward():
+            bounds = pooling_backward_bounds(node, node.by_port(operands))
+        case GatherBackward():
+            bounds = gather_backward_bounds(node, operands[0], operands[1])
+        case GroupedMatmul() | GroupedMatmulBackward():
+            bounds = grouped_bounds(node, node.by_port(operands), tf32=tf32)
         case Pointwise():
             bounds = pointwise_bounds(node, operands, is_coarse=is_coarse)
         case Cos() | Pow():

@@ -1,5 +1,7 @@
 """The bounds of a convolution: those of the matmul of its filters and its patches."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from hipgraph import layout
@@ -9,6 +11,7 @@ from hipgraph.layout import Dims
 from hipgraph.ops import Matmul, Node
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.bounds.matmul import matmul_bounds
+from hipgraph_numpy.conversion import Array
 from hipgraph_numpy.convolution import Geometry
 
 
@@ -19,18 +22,29 @@ def convolution_bounds(node: Node, x: Bounds, w: Bounds, *, tf32: bool) -> Bound
     is_exact = True
     for piece in geometry.pieces():
         patches = windows.rearranged(lambda array, piece=piece: geometry.patches(array, piece))  # type: ignore[misc]
-        part = matmul_bounds(_as_matmul(node, filters.low.shape, patches.low.shape), filters, patches, tf32=tf32)
+        part = product_bounds(node, filters, patches, tf32=tf32)
         for whole, values in ((low, part.low), (high, part.high), (may_be_nan, part.may_be_nan)):
             whole[piece] = values.reshape(whole[piece].shape)
         is_exact &= part.is_exact
     return Bounds.exactly(low) if is_exact else Bounds(low, high, may_be_nan)
 
 
-def _as_matmul(node: Node, filter_dims: Dims, patch_dims: Dims) -> Node:
-    a, b = _matrix(node.inputs["w"].data_type, filter_dims), _matrix(node.inputs["x"].data_type, patch_dims)
-    c = _matrix(node.result.data_type, Matmul.result_dims(a, b))
-    return Node(Matmul(), {"a": a, "b": b}, {"c": c}, node.compute_data_type)
+def product_bounds(node: Node, a: Bounds, b: Bounds, *, tf32: bool) -> Bounds:
+    """Of a matmul that is part of `node`, with the types of its first two operands and of its result."""
+    left, right = (matrix(t.data_type, x.low.shape) for t, x in zip(node.operands, (a, b), strict=False))
+    result = matrix(node.result.data_type, Matmul.result_dims(left, right))
+    return matmul_bounds(
+        Node(Matmul(), {"a": left, "b": right}, {"c": result}, node.compute_data_type), a, b, tf32=tf32
+    )
 
 
-def _matrix(data_type: DataType, dims: Dims) -> Tensor:
+def combined(join: Callable[[list[Array]], Array], pieces: Sequence[Bounds]) -> Bounds:
+    """The bounds of an array that `join` puts together from pieces."""
+    low = join([piece.low for piece in pieces])
+    if all(piece.is_exact for piece in pieces):
+        return Bounds.exactly(low)
+    return Bounds(low, join([piece.high for piece in pieces]), join([piece.may_be_nan for piece in pieces]))
+
+
+def matrix(data_type: DataType, dims: Dims) -> Tensor:
     return Tensor(0, "", data_type, dims, layout.row_major(dims))

@@ -11,8 +11,20 @@ from dataclasses import replace
 from hipgraph import layout
 from hipgraph.data_types import DataType, round_number
 from hipgraph.layout import Dims
-from hipgraph.ops import Node, Norm, Op, Pointwise, Reduction, ReductionMode, Reshape, RMSNorm
+from hipgraph.ops import (
+    BatchnormBackward,
+    Node,
+    Norm,
+    Op,
+    Pointwise,
+    Reduction,
+    ReductionMode,
+    Reshape,
+    RMSNorm,
+    RMSNormBackward,
+)
 from hipgraph.ops import PointwiseMode as Mode
+from hipgraph.ops.norms_backward import DEFAULT_EPSILON
 from hipgraph.program import Program
 from hipgraph.tensor import Operand, Tensor
 
@@ -39,29 +51,47 @@ class _Spelling:
             port: self._apply(Mode.IDENTITY, self._reshaped(tensor, norm.op.broadcast_dims(norm, port)))
             for port, tensor in norm.inputs.items()
         }
-        results = self._outputs(given, is_centred=not isinstance(norm.op, RMSNorm))
+        results = self._normalised(given, is_centred=not isinstance(norm.op, RMSNorm | RMSNormBackward))
+        results |= self._gradients(norm, given, results) if "dy" in given else self._outputs(given, results)
         for port, tensor in norm.outputs.items():
             self._add(Pointwise(Mode.IDENTITY), [self._reshaped(results[port], tensor.dims)], tensor)
 
-    def _outputs(self, given: dict[str, Tensor], *, is_centred: bool) -> dict[str, Tensor]:
+    def _normalised(self, given: dict[str, Tensor], *, is_centred: bool) -> dict[str, Tensor]:
+        """The normalised x, under "unit", and the statistics that are not given."""
         x, results = given["x"], {}
         if is_centred:
             results["mean"] = given.get("mean") or self._mean(x)
             x = self._apply(Mode.SUB, x, results["mean"])
-        if "inv_variance" in given:
-            inverse = given["inv_variance"]
-        else:
-            variance = given.get("variance") or self._mean(self._apply(Mode.ADD_SQUARE, 0, x))
-            inverse = self._apply(Mode.RSQRT, self._apply(Mode.ADD, variance, given["epsilon"]))
-        y = self._apply(Mode.MUL, self._apply(Mode.MUL, x, inverse), given["scale"])
-        results["y"] = self._apply(Mode.ADD, y, given["bias"]) if "bias" in given else y
-        results["inv_variance" if is_centred else "inv_rms"] = inverse
+        inverse = given.get("inv_variance") or given.get("inv_rms")
+        if inverse is None:
+            variance = results["variance"] = given.get("variance") or self._mean(self._apply(Mode.ADD_SQUARE, 0, x))
+            inverse = self._apply(Mode.RSQRT, self._apply(Mode.ADD, variance, given.get("epsilon", DEFAULT_EPSILON)))
+        return results | {"unit": self._apply(Mode.MUL, x, inverse), "inv_variance": inverse, "inv_rms": inverse}
+
+    def _outputs(self, given: dict[str, Tensor], known: dict[str, Tensor]) -> dict[str, Tensor]:
+        y = self._apply(Mode.MUL, known["unit"], given["scale"])
+        results = {"y": self._apply(Mode.ADD, y, given["bias"]) if "bias" in given else y}
         if "prev_running_mean" in given:
-            count, momentum = x.element_count // math.prod(self._statistic_dims), given["momentum"]
-            unbiased = self._apply(Mode.MUL, variance, count / (count - 1))
-            for name, value in (("mean", results["mean"]), ("variance", unbiased)):
+            count, momentum = y.element_count // math.prod(self._statistic_dims), given["momentum"]
+            unbiased = self._apply(Mode.MUL, known["variance"], count / (count - 1))
+            for name, value in (("mean", known["mean"]), ("variance", unbiased)):
                 kept = self._apply(Mode.MUL, self._apply(Mode.SUB, 1, momentum), given[f"prev_running_{name}"])
                 results[f"next_running_{name}"] = self._apply(Mode.ADD, kept, self._apply(Mode.MUL, momentum, value))
+        return results
+
+    def _gradients(self, norm: Node, given: dict[str, Tensor], known: dict[str, Tensor]) -> dict[str, Tensor]:
+        dy, scale, unit, factor = given["dy"], given["scale"], known["unit"], known["inv_variance"]
+        if isinstance(norm.op, BatchnormBackward):  # its scale is the same for all the terms of a mean
+            scaled, factor = dy, self._apply(Mode.MUL, factor, scale)
+        else:
+            scaled = self._apply(Mode.MUL, dy, scale)
+        centred = self._apply(Mode.SUB, scaled, self._mean(scaled)) if "mean" in known else scaled
+        along_x = self._apply(Mode.MUL, unit, self._mean(self._apply(Mode.MUL, scaled, unit)))
+        results = {"dx": self._apply(Mode.MUL, self._apply(Mode.SUB, centred, along_x), factor)}
+        for port, terms in (("dscale", self._apply(Mode.MUL, dy, unit)), ("dbias", dy)):
+            results[port] = self._add(
+                Reduction(ReductionMode.ADD), [terms], self._virtual(scale.dims, self._arithmetic)
+            )
         return results
 
     def _apply(self, mode: Mode, *operands: Operand) -> Tensor:

@@ -1,7 +1,6 @@
 """The bounds of a reduction or a running sum."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -27,7 +26,7 @@ _Sum: TypeAlias = Callable[[Array], Array]
 _Error: TypeAlias = Callable[[Array, Array], Array]
 """From a sum and the sum of its terms' magnitudes to its error, in half ulps."""
 
-_DIVISION_ERROR = 4  # in ulps, as for the pointwise modes
+DIVISION_ERROR = 4  # in ulps, as for the pointwise modes
 
 
 def reduction_bounds(node: Node, x: Bounds) -> Bounds:
@@ -71,11 +70,11 @@ def _floating_bounds(mode: Mode, x: Bounds, axes: Axes, arithmetic: DataType) ->
             return _tree_sum(x, axes, arithmetic)
         case Mode.AVG:
             means = _mapped(lambda end: end / term_count(x.low, axes), _tree_sum(x, axes, arithmetic))
-            return widened(means, _DIVISION_ERROR * epsilon, tiny * (magnitude(means) > 0))
+            return widened(means, DIVISION_ERROR * epsilon, tiny * (magnitude(means) > 0))
         case Mode.NORM2:
             squares = widened(_mapped(np.square, x), epsilon, tiny * (x.high > 0))
             roots = _mapped(lambda end: np.sqrt(np.maximum(end, 0)), _tree_sum(squares, axes, arithmetic))
-            return widened(roots, _DIVISION_ERROR * epsilon)
+            return widened(roots, DIVISION_ERROR * epsilon)
         case Mode.MUL:
             return _product(x, axes, arithmetic)
         case Mode.MUL_NO_ZEROS:
@@ -94,13 +93,17 @@ def _extreme(mode: Mode, x: Bounds, axes: Axes) -> Bounds:
 
 
 def _tree_sum(x: Bounds, axes: Axes, arithmetic: DataType) -> Bounds:
-    count = term_count(x.low, axes)
+    return sum_bounds(functools.partial(total, axes=axes), term_count(x.low, axes), x, arithmetic)
+
+
+def sum_bounds(add: _Sum, count: Array | int, x: Bounds, arithmetic: DataType) -> Bounds:
+    """Of the sums, of `count` terms each, that `add` takes of float64 bounds."""
 
     def error(sums: Array, mass: Array) -> Array:
         """Covers a tree whose leaves are runs of up to 2 sqrt(count) terms of one sign, each added one by one."""
-        return np.asarray(min(count, 16) * mass + math.sqrt(count) * (np.abs(sums) + mass / 8))
+        return np.asarray(np.minimum(count, 16) * mass + np.sqrt(count) * (np.abs(sums) + mass / 8))
 
-    return _sum(functools.partial(total, axes=axes), error, x, arithmetic)
+    return _sum(add, error, x, arithmetic)
 
 
 def _sum(add: _Sum, error: _Error, x: Bounds, arithmetic: DataType) -> Bounds:

@@ -1,0 +1,82 @@
+"""Lowering a convolution's weight gradient: dy transposed, times the patches of x.
+
+Its result is small and its sum runs over every window, so the sum is cut into parts. They are the batch of a matmul,
+and a reduction adds them up.
+"""
+
+import math
+
+from hipgraph.layout import Dims
+from hipgraph.ops import ConvolutionWeightGradient, Node
+from hipgraph.tensor import Tensor
+from hipgraph_hip.lowering.expansion import Expansion
+from hipgraph_hip.lowering.primitives import Combine
+from hipgraph_hip.lowering.windows import NARROW_GROUP, is_channels_last
+from hipgraph_hip.memory import ceil_div
+
+_TILE = 128
+_LEAST_WINDOWS_PER_PART = 512
+_TILES_PER_PROCESSOR = 2
+
+
+def weight_gradient(g: Expansion, node: Node) -> dict[str, Tensor]:
+    (x, dy), (filters, channels, *taps) = node.operands, node.result.dims
+    groups, windows, rank = x.dims[1] // channels, (dy.dims[0], *dy.dims[2:]), len(taps)
+    patches = _patches(g, node, groups)
+    gradients = g.reshape(_channels_last(g, dy), (*windows, groups, filters // groups))
+    if max(filters // groups, channels) <= NARROW_GROUP:
+        a = g.reshape(gradients, (*gradients.dims, *[1] * (rank + 1)))
+        b = g.reshape(patches, (*windows, groups, 1, *taps, channels))
+        terms, summed = g.cast(a, node.arithmetic_type) * g.cast(b, node.arithmetic_type), range(len(windows))
+    else:
+        tiles = groups * ceil_div(filters // groups, _TILE) * ceil_div(math.prod(taps) * channels, _TILE)
+        wanted = min(_TILES_PER_PROCESSOR * g.target.processors // tiles, math.prod(windows) // _LEAST_WINDOWS_PER_PART)
+        parts = _part_count(windows, max(wanted, 1))
+        a, b = _in_parts(g, gradients, dy, parts), _in_parts(g, patches, x, parts)
+        terms = g.matmul(a.mT, b, compute_data_type=node.compute_data_type, data_type=node.arithmetic_type)
+        summed = range(1)
+    total = g.reshape(g.reduce(terms, Combine.SUM, summed), (filters, *taps, channels))
+    return {"dw": g.permute(total, (0, rank + 1, *range(1, rank + 1)))}
+
+
+def _channels_last(g: Expansion, x: Tensor) -> Tensor:
+    return g.permute(x, (0, *range(2, len(x.dims)), 1))
+
+
+def _patches(g: Expansion, node: Node, groups: int) -> Tensor:
+    """[N, positions..., groups, taps..., C / groups]."""
+    op, (x, dy), (_, channels, *taps) = node.op, node.operands, node.result.dims
+    assert isinstance(op, ConvolutionWeightGradient)
+    rank, dims = len(taps), (dy.dims[0], *dy.dims[2:], groups, *taps, channels)
+    if not op.is_padded and max(*taps, *op.stride) == 1:
+        return g.reshape(_channels_last(g, x), dims)
+    places, largest = [], max(x.dims[2:]) + max(op.pre_padding) + max(op.post_padding)
+    for axis, last in enumerate(op.reaches(tuple(taps))):
+        position, tap = (g.counter(dims[dim], dim, len(dims), largest=largest) for dim in (1 + axis, 2 + rank + axis))
+        reach = last - tap * op.dilation[axis] if op.flips_filter else tap * op.dilation[axis]
+        places.append(position * op.stride[axis] - op.pre_padding[axis] + reach)
+    return g.take(g.reshape(x, (x.dims[0], groups, channels, *x.dims[2:])), [0, 1 + rank, len(dims) - 1, *places], dims)
+
+
+def _part_count(windows: Dims, wanted: int) -> int:
+    """Preferably one that cuts along the axes of the windows, so that the parts are a view and need no padding."""
+    for count in range(wanted, wanted // 3, -1):
+        outer = [math.prod(windows[:axis]) for axis in range(len(windows))]
+        if any(count % whole == 0 and whole * size % count == 0 for whole, size in zip(outer, windows, strict=True)):
+            return count
+    return wanted
+
+
+def _in_parts(g: Expansion, values: Tensor, source: Tensor, parts: int) -> Tensor:
+    """From [N, positions..., groups, columns...] to [parts, groups, windows, columns], laid out as `source` is."""
+    rank = len(source.dims) - 1
+    count, groups = math.prod(values.dims[:rank]), values.dims[rank]
+    if is_channels_last(source):
+        matrix, axis, order = g.reshape(values, (count, groups, -1)), 0, (0, 2, 1, 3)
+    else:
+        columns_first = g.permute(values, (*range(rank, len(values.dims)), *range(rank)))
+        matrix, axis, order = g.reshape(columns_first, (groups, -1, count)), 2, (2, 0, 3, 1)
+    before, after = matrix.dims[:axis], matrix.dims[axis + 1 :]
+    if spare := -count % parts:
+        matrix = g.joined([matrix, g.full((*before, spare, *after), 0, data_type=matrix.data_type)], axis, range(3))
+    return g.permute(g.reshape(matrix, (*before, parts, -1, *after)), order)

@@ -1,0 +1,65 @@
+"""The bounds of the grouped matmul and its gradient: those of a matmul for each group."""
+
+import functools
+import operator
+
+import numpy as np
+
+from hipgraph.agreement import Bounds
+from hipgraph.data_types import DataType
+from hipgraph.ops import GroupedMatmul, Node
+from hipgraph_numpy.bounds.convolution import combined, product_bounds
+from hipgraph_numpy.bounds.intervals import converted, unbounded_where
+from hipgraph_numpy.conversion import Array
+from hipgraph_numpy.experts import filled_groups, gathered, scattered
+
+
+def grouped_bounds(node: Node, operands: dict[str, Bounds], *, tf32: bool) -> Bounds:
+    integers = {port: operands[port] for port in node.op.input_ports[2:] if port in operands}
+    routing = {port: bounds.low for port, bounds in integers.items()}
+    bounds = (_of_products if isinstance(node.op, GroupedMatmul) else _of_gradient)(node, operands, routing, tf32)
+    if all(np.array_equal(each.low, each.high) for each in integers.values()):
+        return bounds
+    data_type = node.result.data_type
+    wide = converted(bounds, DataType.DOUBLE if data_type.is_floating else DataType.INT64)
+    return converted(unbounded_where(np.ones(node.result.dims, np.bool_), wide), data_type)
+
+
+def _of_products(node: Node, operands: dict[str, Bounds], routing: dict[str, Array], tf32: bool) -> Bounds:
+    token, weight = operands["token"].rearranged(functools.partial(gathered, node, routing)), operands["weight"]
+    pieces = {
+        (0, rows.start, rows.stop): product_bounds(
+            node, _part(token, 0, rows), _part(weight, group % len(weight.low)), tf32=tf32
+        )
+        for group, rows in filled_groups(routing["first_token_offset"], token.low.shape[1])
+    }
+    return _among_zeros(node, pieces).rearranged(functools.partial(scattered, node, routing))
+
+
+def _of_gradient(node: Node, operands: dict[str, Bounds], routing: dict[str, Array], tf32: bool) -> Bounds:
+    doutput, token = operands["doutput"], operands["token"]
+    pieces = {
+        (group, 0, node.result.dims[1]): product_bounds(
+            node, _part(token, 0, rows).rearranged(np.transpose), _part(doutput, 0, rows), tf32=tf32
+        )
+        for group, rows in filled_groups(routing["first_token_offset"], token.low.shape[1])
+    }
+    return _among_zeros(node, pieces)
+
+
+def _part(x: Bounds, *index: int | slice) -> Bounds:
+    return x.rearranged(operator.itemgetter(index))
+
+
+def _among_zeros(node: Node, pieces: dict[tuple[int, int, int], Bounds]) -> Bounds:
+    """Each piece is keyed by its matrix of the result, and its first and last row there."""
+
+    def placed(arrays: list[Array]) -> Array:
+        result = np.zeros(node.result.dims, arrays[0].dtype)
+        for (matrix, start, stop), array in zip(pieces, arrays, strict=True):
+            result[matrix, start:stop] = array
+        return result
+
+    if not pieces:
+        return Bounds.exactly(np.zeros(node.result.dims, node.result.data_type.numpy))
+    return combined(placed, list(pieces.values()))

@@ -1,0 +1,55 @@
+"""The definitions of the grouped matmul and its weight gradient."""
+
+import itertools
+
+import numpy as np
+
+from hipgraph.data_types import DataType
+from hipgraph.ops import GroupedMatmul, Node
+from hipgraph.ops.experts import Routing
+from hipgraph_numpy.conversion import Array
+from hipgraph_numpy.indexing import gather, scatter
+from hipgraph_numpy.matmul import matmul
+
+
+def grouped_matmul(node: Node, inputs: dict[str, Array], arithmetic: DataType) -> Array:
+    token, weight = gathered(node, inputs, inputs["token"]), inputs["weight"]
+    products = np.zeros(node.result.dims, arithmetic.numpy)
+    for group, rows in filled_groups(inputs["first_token_offset"], token.shape[1]):
+        products[0, rows] = matmul(token[0, rows], weight[group % len(weight)], arithmetic)
+    return scattered(node, inputs, products)
+
+
+def grouped_matmul_backward(node: Node, inputs: dict[str, Array], arithmetic: DataType) -> Array:
+    dweight, token = np.zeros(node.result.dims, arithmetic.numpy), inputs["token"]
+    for group, rows in filled_groups(inputs["first_token_offset"], token.shape[1]):
+        dweight[group] = matmul(token[0, rows].T, inputs["doutput"][0, rows], arithmetic)
+    return dweight
+
+
+def filled_groups(offsets: Array, row_count: int) -> list[tuple[int, slice]]:
+    """The number and the rows of each group that has any."""
+    starts = np.maximum.accumulate(offsets.ravel()).clip(0, row_count).tolist()
+    spans = enumerate(itertools.pairwise([*starts, row_count]))
+    return [(group, slice(start, end)) for group, (start, end) in spans if start < end]
+
+
+def gathered(node: Node, inputs: dict[str, Array], token: Array) -> Array:
+    """The token that each row reads."""
+    assert isinstance(node.op, GroupedMatmul)
+    if node.op.mode is not Routing.GATHER:
+        return token
+    index = inputs["token_index"].ravel()
+    return gather(token, np.where(index >= 0, index, token.shape[1]), 1, None)
+
+
+def scattered(node: Node, inputs: dict[str, Array], products: Array) -> Array:
+    """Each row's product where the node writes it."""
+    assert isinstance(node.op, GroupedMatmul)
+    if node.op.mode is not Routing.SCATTER:
+        return products
+    index, ks, rows = inputs["token_index"].ravel().astype(np.int64), inputs["token_ks"].ravel(), products.shape[1]
+    is_written = (
+        (index >= 0) & (ks >= 0) & (ks < node.op.top_k) & (np.arange(rows) >= inputs["first_token_offset"][0, 0])
+    )
+    return scatter(np.zeros_like(products), np.where(is_written, index * node.op.top_k + ks, rows), products, 1, None)

@@ -1,0 +1,106 @@
+"""The gradients of convolution and pooling, one tap of the window at a time."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from hipgraph.data_types import DataType
+from hipgraph.layout import Dims
+from hipgraph.ops import ConvolutionBackward, Node, PoolingBackward
+from hipgraph.ops.windows import Sliding
+from hipgraph_numpy.conversion import Array, convert
+from hipgraph_numpy.matmul import matmul
+from hipgraph_numpy.pooling import divisors, positions
+
+
+class Taps:
+    """The taps of a window that slides over an x of `dims`, in row-major order."""
+
+    def __init__(self, op: Sliding, dims: Dims, taps: Dims, dilation: Dims, y_dims: Dims) -> None:
+        self._widths = [(0, 0), (0, 0), *zip(op.pre_padding, op.post_padding, strict=True)]
+        self._dims = dims
+        self._slices = [
+            (
+                ...,
+                *(
+                    slice(at * step, at * step + count * stride, stride)
+                    for at, step, count, stride in zip(tap, dilation, y_dims[2:], op.stride, strict=True)
+                ),
+            )
+            for tap in np.ndindex(taps)
+        ]
+
+    def met(self, x: Array) -> Iterator[Array]:
+        """For each tap, what it meets at every position. Padding is 0."""
+        padded = np.pad(x, self._widths)
+        return (padded[index] for index in self._slices)
+
+    def added(self, terms: Iterable[Array], dtype: np.dtype[np.generic]) -> Array:
+        """The transpose of `met`: each tap's terms are added to the elements that it meets."""
+        padded = np.pad(np.zeros(self._dims, dtype), self._widths)
+        for index, term in zip(self._slices, terms, strict=True):
+            padded[index] += term
+        return padded[
+            tuple(slice(start, start + dim) for (start, _), dim in zip(self._widths, self._dims, strict=True))
+        ]
+
+
+class Convolved:
+    """The arrays of a convolution as matrices, one for each group of channels."""
+
+    def __init__(self, node: Node) -> None:
+        assert isinstance(node.op, ConvolutionBackward)
+        (x, w), self._dy_dims = node.op.x_and_w(node), node.inputs["dy"].dims
+        self.groups, self._w_dims = x.dims[1] // w.dims[1], w.dims
+        self._tap_order = -1 if node.op.flips_filter else 1
+        self.taps = Taps(node.op, x.dims, w.dims[2:], node.op.dilation, self._dy_dims)
+
+    def by_group(self, array: Array) -> Array:
+        """[N, C, positions...] as [groups, C / groups, N * positions]."""
+        return array.swapaxes(0, 1).reshape(self.groups, array.shape[1] // self.groups, -1)
+
+    def by_image(self, matrices: Array) -> Array:
+        """The inverse of `by_group`."""
+        return matrices.reshape(-1, self._dy_dims[0], *self._dy_dims[2:]).swapaxes(0, 1)
+
+    def by_tap(self, w: Array) -> Array:
+        """[taps, groups, K / groups, C / groups]."""
+        split = w.reshape(self.groups, -1, w.shape[1], math.prod(w.shape[2:]))
+        return np.moveaxis(split, -1, 0)[:: self._tap_order]
+
+    def as_filter(self, matrices: list[Array]) -> Array:
+        """The inverse of `by_tap`."""
+        return np.stack(matrices[:: self._tap_order], -1).reshape(self._w_dims)
+
+
+def data_gradient(node: Node, dy: Array, w: Array, arithmetic: DataType) -> Array:
+    view = Convolved(node)
+    gradients = view.by_group(convert(dy, arithmetic))
+    terms = (view.by_image(matmul(tap.swapaxes(1, 2), gradients, arithmetic)) for tap in view.by_tap(w))
+    return view.taps.added(terms, arithmetic.numpy)
+
+
+def weight_gradient(node: Node, x: Array, dy: Array, arithmetic: DataType) -> Array:
+    view = Convolved(node)
+    gradients, patches = view.by_group(convert(dy, arithmetic)), view.taps.met(convert(x, arithmetic))
+    return view.as_filter([matmul(gradients, view.by_group(met).swapaxes(1, 2), arithmetic) for met in patches])
+
+
+def pool_backward(node: Node, inputs: dict[str, Array], arithmetic: DataType) -> Array:
+    op, dy, taps = node.op, convert(inputs["dy"], arithmetic), pooling_taps(node)
+    assert isinstance(op, PoolingBackward)
+    if op.is_max:
+        return taps.added((np.where(inputs["index"] == at, dy, 0) for at in tap_positions(node)), dy.dtype)
+    return taps.added([dy / divisors(op, node.result.dims, dy.dtype)] * math.prod(op.window), dy.dtype)
+
+
+def pooling_taps(node: Node) -> Taps:
+    op = node.op
+    assert isinstance(op, PoolingBackward)
+    return Taps(op, node.result.dims, op.window, (1,) * len(op.window), node.inputs["dy"].dims)
+
+
+def tap_positions(node: Node) -> Iterator[Array]:
+    """For each tap, the position in x that it meets. What lands on padding is dropped, so any will do there."""
+    return pooling_taps(node).met(positions(np.broadcast_to(0, node.result.dims)))

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation for `Graph.grad`: the walk back through a draft, and a rule for each op."""
