@@ -1,12 +1,15 @@
 """Build deep-learning graphs, save them in hipDNN's format, and run them as fused GPU kernels."""
 
-from hipgraph.building.attention import Paging, Window
+from hipgraph import sparse
+from hipgraph.building.attention_options import Dropout, Fp8Scales, Paging, Window
 from hipgraph.data_types import DataType
 from hipgraph.errors import BackendError, BindingError, FormatError, GraphError, HipGraphError
 from hipgraph.graph import Graph, load
 from hipgraph.ops import PointwiseMode, ReductionMode
 from hipgraph.plan import Plan
+from hipgraph.recording import record
 from hipgraph.tensor import Tensor
+from hipgraph.tracing.jit import jit
 
 # Spelled out so that editors and type checkers see them.
 ABS = PointwiseMode.ABS
@@ -108,7 +111,9 @@ __all__ = [
     "BackendError",
     "BindingError",
     "DataType",
+    "Dropout",
     "FormatError",
+    "Fp8Scales",
     "Graph",
     "GraphError",
     "HipGraphError",
@@ -118,5 +123,8 @@ __all__ = [
     "ReductionMode",
     "Tensor",
     "Window",
+    "jit",
     "load",
+    "record",
+    "sparse",
 ]

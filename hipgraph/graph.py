@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from hipgraph import arrays, format, habits, layout
-from hipgraph.backend import Options, load_backend, resolve_backend
+from hipgraph.backend import Options, resolve_backend
 from hipgraph.building import arguments
 from hipgraph.building.attention import Attention
 from hipgraph.building.attention_backward import AttentionBackward
@@ -26,7 +26,7 @@ from hipgraph.data_types import DataTypeLike, as_data_type
 from hipgraph.errors import BackendError, BindingError, GraphError
 from hipgraph.ops import Node
 from hipgraph.ops.node import node_label
-from hipgraph.plan import Plan
+from hipgraph.plan import Plan, compile_program
 from hipgraph.program import Header, Program, check_output
 from hipgraph.tensor import Tensor
 
@@ -83,7 +83,7 @@ class Graph(
     def tensor_like(self, array: Any, *, name: str | None = None, uid: int | None = None) -> Tensor:
         """Declares an input with the dims, strides and type of `array`."""
         try:
-            like = array if isinstance(array, Tensor) else arrays.describe(array)
+            like = array if isinstance(array, Tensor) else arrays.describe(array).logical
         except BindingError as error:
             raise GraphError(f"{node_label('tensor', name)}: {error}") from None
         # A file cannot hold a negative stride, and a plan takes a reversed array whatever was declared.
@@ -158,16 +158,8 @@ class Graph(
         `device` is a GPU's number. `fuse=False` runs node by node. `autotune=True` times the candidate
         kernels on the GPU and remembers the winners. `tf32=True` lets float32 matmuls round their operands.
         """
-        program = self._program
-        if device is not None and (type(device) is not int or device < 0):
-            raise BackendError(f"device must be the number of a GPU, such as 0, got {device!r}")
-        try:
-            flags = map(arguments.flag, (fuse, autotune, tf32), ("fuse", "autotune", "tf32"))
-            options = Options(device, *flags)
-        except GraphError as error:
-            raise BackendError(str(error)) from None
-        name = resolve_backend(backend)
-        return Plan(name, program, load_backend(name).compile(program, options))
+        program, options = self._program, checked_options(device, fuse, autotune, tf32)
+        return compile_program(resolve_backend(backend), program, options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes hipDNN's JSON if the name ends in `.json`, else its FlatBuffers form. Saving is atomic."""
@@ -204,10 +196,25 @@ class Graph(
         counts = f"{len(self.inputs)} inputs, {len(self.nodes)} nodes, {len(self.outputs)} outputs"
         return f"<{node_label('graph', self.name)}: {counts}>"
 
+    def _repr_mimebundle_(self, **_selection: object) -> dict[str, str]:
+        """What a notebook shows."""
+        from hipgraph.drawing import notebook_forms
+
+        return notebook_forms(self)
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
             habits.refuse_attribute("Graph", name)
+
+
+def checked_options(device: int | None, fuse: bool, autotune: bool, tf32: bool) -> Options:
+    if device is not None and (type(device) is not int or device < 0):
+        raise BackendError(f"device must be the number of a GPU, such as 0, got {device!r}")
+    try:
+        return Options(device, *map(arguments.flag, (fuse, autotune, tf32), ("fuse", "autotune", "tf32")))
+    except GraphError as error:
+        raise BackendError(str(error)) from None
 
 
 def load(path: str | os.PathLike[str]) -> Graph:

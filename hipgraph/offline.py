@@ -1,12 +1,36 @@
-"""Compiling for a GPU that need not be present: the provisional protocol behind `hipgraph compile`."""
+"""Compiling for a GPU that need not be present: the provisional protocol behind `hipgraph compile` and `show`."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from hipgraph.backend import Backend, Options
+from hipgraph.backend import Backend, Options, load_backend
+from hipgraph.ops import Node
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
+
+
+class Card(NamedTuple):
+    """All about a GPU that its kernels depend on."""
+
+    arch: str
+    processors: int | None = None
+    """Its multiprocessors or compute units; those of a typical card by default."""
+
+    @property
+    def backend(self) -> "OfflineBackend":
+        backend = load_backend("nvidia" if self.arch.startswith("sm_") else "amd")
+        assert isinstance(backend, OfflineBackend)
+        return backend
+
+
+class FusedGroup(NamedTuple):
+    """One kernel."""
+
+    method: str
+    nodes: Sequence[Node]
+    """Those that it computes, in whole or in part."""
 
 
 class Usage(NamedTuple):
@@ -44,6 +68,16 @@ class Compiled(NamedTuple):
 
 
 class OfflineBackend(Backend):
+    """Each method is for arrays with the declared strides."""
+
     @abstractmethod
-    def compile_offline(self, program: Program, options: Options, arch: str, keys: Mapping[Tensor, str]) -> Compiled:
-        """For arrays with the declared strides. `keys` has what to call each input and output."""
+    def fused_groups(self, program: Program, options: Options, card: Card) -> Sequence[FusedGroup]:
+        """In the order of their launches. It needs no compiler."""
+
+    @abstractmethod
+    def fill_cache(self, program: Program, options: Options, card: Card) -> Sequence[Path]:
+        """Makes the cache entries that a plan on that card looks up, and gives their files."""
+
+    @abstractmethod
+    def compile_offline(self, program: Program, options: Options, card: Card, keys: Mapping[Tensor, str]) -> Compiled:
+        """`keys` has what to call each input and output."""

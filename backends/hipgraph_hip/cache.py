@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +11,12 @@ from pathlib import Path
 
 import platformdirs
 
+from hipgraph.errors import BackendError
 from hipgraph_hip.runtime.interface import Compiler
 from hipgraph_hip.target import Target
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_KERNELS = "kernels"
 
 
 def cache_folder() -> Path:
@@ -22,19 +25,12 @@ def cache_folder() -> Path:
 
 def cached(kind: str, key: Sequence[str], make: Callable[[], bytes]) -> bytes:
     """The entry for `key`, made and saved first if it is missing or damaged."""
-    path = cache_folder() / kind / hashlib.sha256("\0".join(key).encode()).hexdigest()
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
-            return entry[_DIGEST_BYTES:]
-    content = make()
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Renaming is atomic, so processes that race each leave a whole entry.
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, "entry")
-            draft.write_bytes(hashlib.sha256(content).digest() + content)
-            draft.replace(path)
+    path = _path(kind, key)
+    content = _read(path)
+    if content is None:
+        content = make()
+        with contextlib.suppress(OSError):
+            _write(path, content)
     return content
 
 
@@ -42,10 +38,68 @@ def compile_all(compiler: Compiler, target: Target, sources: Sequence[str]) -> l
     """A binary for each source, from the cache or else compiled side by side."""
     identity = compiler.identity(target)
 
+    def compiled(source: str) -> bytes:
+        if (os.environ.get("HIPGRAPH_FORBID_COMPILE") or "0") != "0":
+            raise _miss(identity, target, source)
+        return compiler.compile(source, target)
+
     def binary(source: str) -> bytes:
-        return cached("kernels", (identity, target.arch, source), lambda: compiler.compile(source, target))
+        return cached(_KERNELS, _key(identity, target, source), lambda: compiled(source))
 
     distinct = list(dict.fromkeys(sources))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         binaries = dict(zip(distinct, pool.map(binary, distinct), strict=True))
     return [binaries[source] for source in sources]
+
+
+def fill(compiler: Compiler, target: Target, sources: Sequence[str]) -> list[Path]:
+    """Makes the entries that `compile_all` looks up. Here they are the point, so one that is not saved is an error."""
+    identity = compiler.identity(target)
+
+    def entry(source: str) -> Path:
+        path = _path(_KERNELS, _key(identity, target, source))
+        if _read(path) is None:
+            binary = compiler.compile(source, target)
+            try:
+                _write(path, binary)
+            except OSError as error:
+                raise BackendError(f"cannot write into the cache {str(cache_folder())!r}: {error.strerror}") from None
+        return path
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(entry, dict.fromkeys(sources)))
+
+
+def _key(identity: str, target: Target, source: str) -> Sequence[str]:
+    return identity, target.arch, source
+
+
+def _path(kind: str, key: Sequence[str]) -> Path:
+    return cache_folder() / kind / hashlib.sha256("\0".join(key).encode()).hexdigest()
+
+
+def _read(path: Path) -> bytes | None:
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
+            return entry[_DIGEST_BYTES:]
+    return None
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Renaming is atomic, so processes that race each leave a whole entry.
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, "entry")
+        draft.write_bytes(hashlib.sha256(content).digest() + content)
+        draft.replace(path)
+
+
+def _miss(identity: str, target: Target, source: str) -> BackendError:
+    entry = re.search(r"#define ENTRY (\w+)", source)
+    return BackendError(
+        f"HIPGRAPH_FORBID_COMPILE is set, and the cache {str(cache_folder())!r} lacks "
+        f"{entry[1] if entry else 'a kernel'} for {target.arch} from {identity}. Fill it with the same hipgraph and "
+        "compiler: run the program once without that variable, or run "
+        f"`hipgraph compile FILE --cache --arch {target.arch} --processors {target.processors}`"
+    )

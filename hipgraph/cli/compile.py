@@ -1,32 +1,71 @@
 """`hipgraph compile`."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from hipgraph.backend import Options, load_backend
-from hipgraph.cli import options, tensor_files, terminal
-from hipgraph.errors import FormatError
-from hipgraph.graph import load
-from hipgraph.offline import CompiledKernel, OfflineBackend
+from hipgraph.backend import Options
+from hipgraph.cli import golden, tensor_files, terminal
+from hipgraph.errors import BackendError, FormatError
+from hipgraph.format.bundles import cases_in
+from hipgraph.graph import Graph, load
+from hipgraph.offline import Card, CompiledKernel
+from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 
 _MANIFEST = "manifest.json"
 
 
 def compile(
-    file: options.GraphFile,
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A graph in either form or, with --cache, a recording's folder.")
+    ],
     arch: Annotated[str, typer.Option(metavar="A", help="A GPU target, such as gfx942, gfx90a:xnack- or sm_90a.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write into. It is made if need be.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The folder to write into. It is made if need be.")
+    ] = None,
+    cache: Annotated[bool, typer.Option("--cache", help="Put the kernels in the cache, where plans look.")] = False,
+    processors: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The card's multiprocessors or compute units.")
+    ] = None,
+    fuse: Annotated[bool, typer.Option(" /--no-fuse", show_default=False, help="One kernel for each node.")] = True,
+    tf32: Annotated[bool, typer.Option("--tf32", help="Let float32 matmuls round their operands.")] = False,
 ) -> None:
-    """Write each kernel's source and binary, and a manifest of the launches. It needs no GPU."""
+    """Fill the kernel cache, or write each kernel's source and binary and a manifest of launches. It needs no GPU."""
+    if not (out or cache):
+        raise FormatError("say where the kernels go: --out DIR, or --cache")
+    card, settings = Card(arch, processors), Options(fuse=fuse, tf32=tf32)
+    if cache and arch == "sm_90":
+        raise BackendError("a plan on Hopper looks up kernels for sm_90a, so pass --arch sm_90a")
+    if os.path.isdir(file):  # noqa: PTH112, because Path.is_dir raises on a name that is too long
+        if out:
+            raise FormatError(f"--out holds one graph's kernels, but {str(file)!r} is a folder; name a graph in it")
+        recorded = [(case.load(), golden.options_of(case)) for case in cases_in(file)]
+        _fill_cache([(p, Options(fuse=fuse and o.fuse, tf32=tf32 or o.tf32)) for p, o in recorded], card)
+        return
     graph = load(file)
-    backend, keys = load_backend("nvidia" if arch.startswith("sm_") else "amd"), tensor_files.keys(graph)
-    assert isinstance(backend, OfflineBackend)
-    compiled = backend.compile_offline(graph._program, Options(), arch, keys)
+    if out:
+        _export(graph, settings, card, out)
+    if cache:
+        _fill_cache([(graph._program, settings)], card)
+
+
+def _fill_cache(jobs: Sequence[tuple[Program, Options]], card: Card) -> None:
+    entries: set[Path] = set()
+    for done, (program, settings) in enumerate(jobs):
+        with terminal.progress(program.header.name, done, len(jobs)):
+            entries.update(card.backend.fill_cache(program, settings, card))
+    counts = f"{terminal.counted(len(entries), 'kernel')} of {terminal.counted(len(jobs), 'graph')}"
+    terminal.say(f"{entries.pop().parent} has the {counts} for {card.arch}")
+
+
+def _export(graph: Graph, settings: Options, card: Card, out: Path) -> None:
+    arch, keys = card.arch, tensor_files.keys(graph)
+    compiled = card.backend.compile_offline(graph._program, settings, card, keys)
 
     files: dict[str, bytes] = {}
     launches = []

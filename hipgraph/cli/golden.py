@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hipgraph import agreement
 from hipgraph.agreement import Bounds, Mismatch
+from hipgraph.backend import Options
+from hipgraph.building.arguments import flag
 from hipgraph.cli.inputs import completed
 from hipgraph.errors import FormatError
-from hipgraph.format import files
+from hipgraph.format import files, json_reader, records
 from hipgraph.format.bundles import Case, memory_files
+from hipgraph.format.json_reader import as_object
 from hipgraph.graph import Graph
 from hipgraph.tensor import Tensor
 
@@ -35,21 +37,56 @@ def data_of(case: Case, graph: Graph, seed: int, random_missing: bool) -> tuple[
     return completed(graph, {tensor: arrays[tensor] for tensor in graph.inputs if tensor in arrays}, seed), golden
 
 
-def mismatches(graph: Graph, values: Sequence[Any], outputs: Arrays, golden: Arrays) -> list[Mismatch]:
-    """A golden tensor is one more implementation's result, so the two match where both are in the allowed range."""
+def options_of(case: Case) -> Options:
+    """Those with which `hipgraph.record` saw it run. Other bundles have the defaults."""
+    path = case.data_path("meta.json")
+    if not files.exists(path):
+        return Options()
+    with records.blaming(f"cannot load {str(path)!r}"):
+        metadata = as_object(json_reader.parse(files.read(path), problem="it is not valid JSON"), "it")
+        ours = as_object(metadata.get("hipgraph", {}), "its entry 'hipgraph'")
+        return Options(fuse=flag(ours.get("fuse", True), "fuse"), tf32=flag(ours.get("tf32", False), "tf32"))
+
+
+def mismatches(graph: Graph, outputs: Arrays, golden: Arrays, allowed: Sequence[Bounds]) -> list[Mismatch]:
+    """A golden tensor is one more implementation's result, so the two match where both are in the allowed range.
+
+    They come in the order in which the graph computes them.
+    """
     found = []
-    for tensor, bounds in zip(graph.outputs, agreement.allowed(graph, values), strict=True):
-        if tensor in golden:
-            failed = ~(bounds.contain(outputs[tensor]) & _rounded_either_way(tensor, bounds).contain(golden[tensor]))
-            if failed.any():
-                found.append(Mismatch.of(tensor, outputs[tensor], golden[tensor], bounds, failed))
+    bounds_of = dict(zip(graph.outputs, allowed, strict=True))
+    for tensor in (tensor for node in graph.nodes for tensor in node.outputs.values() if tensor in golden):
+        bounds = bounds_of[tensor]
+        failed = ~(bounds.contain(outputs[tensor]) & _rounded_either_way(tensor, bounds).contain(golden[tensor]))
+        if failed.any():
+            found.append(Mismatch.of(tensor, outputs[tensor], golden[tensor], bounds, failed))
     return found
+
+
+def difference(mismatch: Mismatch) -> str:
+    """By how much the worst element differs, and which side the reference blames."""
+    sides = {"this result": mismatch.got, "the golden value": mismatch.expected}
+    wrong = [side for side, value in sides.items() if not _is_allowed(value, mismatch)]
+    blame = f"{wrong[0]} is" if len(wrong) == 1 else "both are"
+    return f"differs by {abs(mismatch.got - mismatch.expected):.6g}, and {blame} out of range"
+
+
+def _is_allowed(value: float, mismatch: Mismatch) -> bool:
+    return mismatch.low <= value <= mismatch.high or bool(np.isnan(value) and np.isnan(mismatch.low))
+
+
+def largest_difference(result: NDArray[Any], golden: NDArray[Any]) -> float:
+    with np.errstate(all="ignore"):
+        a, b = result.astype(np.float64), golden.astype(np.float64)
+        return float(np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b)).max())
 
 
 def _rounded_either_way(tensor: Tensor, bounds: Bounds) -> Bounds:
     """One step wider, since nothing says how a golden tensor was rounded to its type."""
-    if not tensor.data_type.is_floating:
+    data_type = tensor.data_type
+    if not data_type.is_floating:
         return bounds
-    down, up = np.array([-np.inf, np.inf], tensor.data_type.numpy)
+    ends = [data_type.limits.min, data_type.limits.max] if data_type.is_minifloat else [-np.inf, np.inf]
+    down, up = np.array(ends, data_type.numpy)
     with np.errstate(all="ignore"):
         return Bounds(np.nextafter(bounds.low, down), np.nextafter(bounds.high, up), bounds.may_be_nan)

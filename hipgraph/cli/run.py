@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from hipgraph.backend import Options
 from hipgraph.cli import golden, options, sweep, tensor_files, terminal
 from hipgraph.cli.inputs import gather_inputs
 from hipgraph.cli.outputs import outputs_of, summarise
@@ -17,7 +18,9 @@ from hipgraph.graph import Graph, load
 
 
 def run(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A graph in either form, or a hipDNN bundle's folder.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A graph in either form, or a bundle's or recording's folder.")
+    ],
     backend: options.Backend = "auto",
     inputs: options.Inputs = None,
     random_missing: options.RandomMissing = False,
@@ -35,7 +38,7 @@ def run(
         graph = load(file)
         if case is not None:
             raise FormatError(f"--case picks from a bundle's folder, but {str(file)!r} is a file")
-        _run_one(graph, backend, gather_inputs(graph, inputs or (), seed, random_missing), {}, out, check)
+        _run_one(graph, backend, Options(), gather_inputs(graph, inputs or (), seed, random_missing), {}, out, check)
         return
 
     if inputs:
@@ -46,7 +49,7 @@ def run(
         values, expected = golden.data_of(cases[0], graph, seed, random_missing)
         if not expected:
             terminal.say(f"case {cases[0].id!r} has no golden tensors to compare with")
-        _run_one(graph, backend, values, expected, out, check)
+        _run_one(graph, backend, golden.options_of(cases[0]), values, expected, out, check)
     elif out:
         raise FormatError(f"--out holds one case's outputs, but there are {len(cases)} cases; pick one with --case")
     else:
@@ -61,9 +64,15 @@ def _chosen(cases: list[Case], case_id: str | None) -> list[Case]:
 
 
 def _run_one(
-    graph: Graph, backend: str, values: Sequence[Any], expected: golden.Arrays, out: Path | None, check: bool
+    graph: Graph,
+    backend: str,
+    settings: Options,
+    values: Sequence[Any],
+    expected: golden.Arrays,
+    out: Path | None,
+    check: bool,
 ) -> None:
-    plan = graph.compile(backend)
+    plan = graph.compile(backend, fuse=settings.fuse, tf32=settings.tf32)
     outputs = outputs_of(graph, plan, values)
     terminal.say(f"ran {terminal.counted(len(graph.nodes), 'node')} on {plan.backend}")
     summarise(graph, outputs)
@@ -73,7 +82,7 @@ def _run_one(
         keys = tensor_files.keys(graph)
         tensor_files.write_safetensors(out, {keys[tensor]: array for tensor, array in outputs.items()})
         terminal.say(f"wrote {out}")
-    _conclude(judge(graph, values, outputs, expected, check=check))
+    _conclude(judge(graph, values, outputs, expected, check=check, tf32=settings.tf32))
 
 
 def _conclude(finding: Finding) -> None:

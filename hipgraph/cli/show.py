@@ -1,23 +1,62 @@
 """`hipgraph show`."""
 
+import enum
+import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
 
-import numpy as np
+import typer
 
-from hipgraph import layout
+from hipgraph import drawing, layout
 from hipgraph.cli import options, tensor_files, terminal
-from hipgraph.data_types import DataType
+from hipgraph.drawing import text
+from hipgraph.errors import FormatError
+from hipgraph.format import files
 from hipgraph.graph import Graph, load
 from hipgraph.ops import Node
 from hipgraph.ops.node import node_label
 from hipgraph.tensor import Tensor
 
 
-def show(file: options.GraphFile) -> None:
-    """Print a graph's tensors and nodes."""
+class Form(enum.StrEnum):
+    TEXT = "text"
+    DOT = "dot"
+    SVG = "svg"
+
+
+_SUFFIXES = {".dot": Form.DOT, ".gv": Form.DOT, ".svg": Form.SVG}
+
+
+def show(
+    file: options.GraphFile,
+    form: Annotated[
+        Form | None, typer.Option("--format", help="Tables, or a picture of the graph with its fused groups.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="F", help="Write the picture to this .dot or .svg file.")] = None,
+    arch: Annotated[str, typer.Option(metavar="A", help="The GPU target whose kernels to draw.")] = drawing.USUAL_ARCH,
+) -> None:
+    """Print a graph's tensors and nodes, or draw it with its fused groups. It needs no GPU."""
     graph = load(file)
+    form = form or _SUFFIXES.get(out.suffix.lower() if out else "", Form.TEXT)
+    if form is Form.TEXT:
+        if out:
+            raise FormatError("--out takes a picture; end its name in .dot or .svg, or pass --format dot or svg")
+        _print_tables(graph)
+        return
+    if out and os.path.realpath(out) == os.path.realpath(file):
+        raise FormatError(f"--out would write the picture over {str(file)!r}; give it a file of its own")
+    picture = (drawing.as_dot if form is Form.DOT else drawing.as_svg)(graph, arch).encode()
+    if out:
+        files.write(out, picture)
+        terminal.say(f"wrote {out}")
+    else:
+        typer.echo(picture, nl=False)
+
+
+def _print_tables(graph: Graph) -> None:
     program = graph._program
     counts = {"input": len(graph.inputs), "node": len(graph.nodes), "output": len(graph.outputs)}
     terminal.say(
@@ -55,7 +94,7 @@ def _tensor_row(tensor: Tensor, label: str, is_output: bool) -> tuple[object, ..
         tensor.data_type,
         list(dims),
         f"{order}, ragged by #{tensor.ragged.offsets_uid}" if tensor.ragged else order,
-        "" if tensor.value is None else tensor.value if tensor.data_type is DataType.DOUBLE else _short(tensor.value),
+        "" if tensor.value is None else text.value_of(tensor),
     )
 
 
@@ -66,16 +105,4 @@ def _role(tensor: Tensor) -> str:
 
 
 def _node_row(index: int, node: Node, labels: Mapping[Tensor, str]) -> tuple[object, ...]:
-    def listed(tensors: Iterable[Tensor]) -> list[str]:
-        return [labels[tensor] for tensor in tensors]
-
-    parameters = [f"{name}={_short(value)}" for name, value in node.op.parameters.items()]
-    call = f"{node.op.title}({', '.join(listed(node.operands) + parameters)})"
-    return index, f"{', '.join(listed(node.outputs.values()))} = {call}", node.compute_data_type, node.name
-
-
-def _short(value: object) -> str:
-    """A float32 in the fewest digits that tell it apart."""
-    if isinstance(value, float):
-        return str(np.float32(value))
-    return str(list(value) if isinstance(value, tuple) else value)
+    return index, text.statement(node, labels.__getitem__), node.compute_data_type, node.name

@@ -11,18 +11,25 @@ from hipgraph.cli.verdicts import Finding, Verdict, judge
 from hipgraph.errors import HipGraphError
 from hipgraph.format.bundles import Case
 from hipgraph.graph import Graph
+from hipgraph.ops.node import node_label
 
 
 def run_cases(cases: Sequence[Case], backend: str, seed: int, *, random_missing: bool, check: bool) -> int:
     """Prints a line for each case and a summary, and gives the worst case's exit status."""
     backend = resolve_backend(backend)
     load_backend(backend).describe()  # a backend that cannot run is one error, not one for each case
+    differences: list[str] = []
 
     def run(case: Case) -> Finding:
         try:
             graph = Graph._of_program(case.load())
             values, expected = golden.data_of(case, graph, seed, random_missing)
-            return judge(graph, values, outputs_of(graph, graph.compile(backend), values), expected, check=check)
+            options = golden.options_of(case)
+            outputs = outputs_of(graph, graph.compile(backend, fuse=options.fuse, tf32=options.tf32), values)
+            finding = judge(graph, values, outputs, expected, check=check, tf32=options.tf32)
+            if finding.first_difference:
+                differences.append(f"case {case.id!r}, {node_label('graph', graph.name)}: {finding.first_difference}")
+            return finding
         except HipGraphError as error:
             return Finding(Verdict.REFUSED, [str(error)])
         except MemoryError as error:
@@ -41,6 +48,8 @@ def run_cases(cases: Sequence[Case], backend: str, seed: int, *, random_missing:
     tally = ", ".join(f"{counts[verdict]:,} {verdict.value}" for verdict in Verdict if verdict in counts)
     terminal.say()
     terminal.say(f"{terminal.counted(len(cases), 'case')} on {backend}: {tally}")
+    if differences:
+        terminal.complain(f"the first difference is in {differences[0]}")
     if Verdict.UNCHECKED in counts:
         terminal.say("an unchecked case has no golden tensors; --check compares it with the reference")
     return max(verdict.exit_status for verdict in counts)

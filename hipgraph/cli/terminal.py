@@ -10,6 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from hipgraph.drawing.text import printable
+
 _UNLIMITED_WIDTH = 10_000
 
 
@@ -54,5 +56,4 @@ def _console(stream: TextIO) -> Console:
 
 
 def _text(line: str, stream: TextIO) -> Text:
-    printable = "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
-    return Text(printable.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+    return Text(printable(line).encode(stream.encoding, "backslashreplace").decode(stream.encoding))

@@ -30,21 +30,34 @@ class Verdict(enum.Enum):
 class Finding(NamedTuple):
     verdict: Verdict
     reasons: Sequence[str]
+    first_difference: str = ""
+    """From a golden tensor, in a few words."""
 
 
-def judge(graph: Graph, values: Sequence[Any], outputs: Arrays, expected: Arrays, *, check: bool) -> Finding:
+def judge(
+    graph: Graph, values: Sequence[Any], outputs: Arrays, expected: Arrays, *, check: bool, tf32: bool = False
+) -> Finding:
     """`expected` has the golden tensors, if there are any."""
-    report = agreement.report(graph, values, list(outputs.values())) if check else agreement.Report([], [])
-    failures = list(map(str, report.mismatches))
-    if expected:
-        failures += [f"against the golden {each}" for each in golden.mismatches(graph, values, outputs, expected)]
+    if not (check or expected):
+        return Finding(Verdict.UNCHECKED, [])
+    report = agreement.report(graph, values, list(outputs.values()), tf32=tf32)
+    differing = golden.mismatches(graph, outputs, expected, report.bounds)
+    failures = list(map(str, report.mismatches)) if check else []
+    failures += [f"against the golden {each}; it {golden.difference(each)}" for each in differing]
     if failures:
-        return Finding(Verdict.FAILED, failures)
-    if report.weak_checks:
-        return Finding(Verdict.INCONCLUSIVE, list(map(str, report.weak_checks)))
+        first = f"{differing[0].tensor.label} {golden.difference(differing[0])}" if differing else ""
+        return Finding(Verdict.FAILED, failures, first)
 
+    def weakness(weak: agreement.WeakCheck) -> str:
+        if weak.tensor not in expected:
+            return str(weak)
+        gap = golden.largest_difference(outputs[weak.tensor], expected[weak.tensor])
+        return f"{weak}; it differs from its golden tensor by up to {gap:.6g}"
+
+    if weaknesses := [weakness(weak) for weak in report.weak_checks if check or weak.tensor in expected]:
+        return Finding(Verdict.INCONCLUSIVE, weaknesses)
     reasons = ["every output agrees with the reference"] if check else []
     if expected:
         share = "every output" if len(expected) == len(outputs) else f"{len(expected)} of {len(outputs)} outputs"
         reasons.append(f"{share} matched its golden tensor")
-    return Finding(Verdict.PASSED if reasons else Verdict.UNCHECKED, reasons)
+    return Finding(Verdict.PASSED, reasons)

@@ -2,7 +2,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
@@ -129,7 +128,7 @@ class Planted:
         ("--inputs x.safetensors --inputs x.safetensors", "an earlier --inputs gives it too"),
         ("--inputs x=double.npy", "expected float32, got float64"),
         ("--inputs x=w=1.npy", "expected dims [4, 8], got [8, 3]"),
-        ("--inputs fp8.safetensors", "F8_E4M3"),
+        ("--inputs short.safetensors", "I16"),
         ("--inputs double.npy", "--inputs NAME="),
         ("--inputs absent.safetensors", "No such file"),
         ("--inputs layer.json", "not a whole safetensors file"),
@@ -143,7 +142,7 @@ def test_bad_input(hipgraph, options, message):
     np.save("double.npy", X.astype(np.float64))
     np.save("pickle.npy", np.array([Planted()]))
     Path("cut.npy").write_bytes(Path("double.npy").read_bytes()[:-1])
-    save_file({"x": X.astype(ml_dtypes.float8_e4m3fn)}, "fp8.safetensors")
+    save_file({"x": X.astype(np.int16)}, "short.safetensors")
     outcome = hipgraph(f"run layer.json {options}")
     assert outcome.status == 2
     assert message in outcome.err

@@ -1,6 +1,7 @@
 import pytest
 
-from hipgraph_hip.cache import compile_all
+from hipgraph import BackendError
+from hipgraph_hip.cache import compile_all, fill
 from hipgraph_hip.target import Target
 
 SM_80 = Target.named("sm_80")
@@ -50,3 +51,21 @@ def test_a_damaged_entry_is_rebuilt(folder, kept):
 def test_a_cache_that_cannot_be_written_only_costs_time(folder):
     folder.write_text("a file is in the way")
     assert compile_all(CountingCompiler(), SM_80, ["a"]) == [b"a for sm_80 by 1"]
+
+
+def test_with_compiling_forbidden_only_a_filled_entry_is_found(monkeypatch):
+    monkeypatch.setenv("HIPGRAPH_FORBID_COMPILE", "1")
+    compiler = CountingCompiler()
+    fill(compiler, SM_80, ["a", "a"])
+    assert compile_all(compiler, SM_80, ["a"]) == [b"a for sm_80 by 1"]
+    with pytest.raises(BackendError, match=r"lacks b for sm_80 from 1.*--arch sm_80 --processors 108"):
+        compile_all(compiler, SM_80, ["a", "#define ENTRY b"])
+    assert compiler.count == 1
+    monkeypatch.setenv("HIPGRAPH_FORBID_COMPILE", "0")
+    assert compile_all(compiler, SM_80, ["b"]) == [b"b for sm_80 by 1"]
+
+
+def test_filling_a_cache_that_cannot_be_written_is_an_error(folder):
+    folder.write_text("a file is in the way")
+    with pytest.raises(BackendError, match="cannot write into the cache"):
+        fill(CountingCompiler(), SM_80, ["a"])

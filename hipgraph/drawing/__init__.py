@@ -1,0 +1,42 @@
+"""A graph as a picture, with a box around the nodes of each fused kernel. It needs no GPU and no compiler."""
+
+import subprocess
+from contextlib import suppress
+
+from hipgraph.backend import Options
+from hipgraph.drawing import dot, text
+from hipgraph.errors import BackendError
+from hipgraph.graph import Graph
+from hipgraph.offline import Card
+
+USUAL_ARCH = "gfx942"
+# Graphviz would keep a notebook waiting on more.
+_MOST_NODES_IN_NOTEBOOK = 500
+
+
+def as_dot(graph: Graph, arch: str = USUAL_ARCH) -> str:
+    program, card = graph._program, Card(arch)
+    return dot.write(program, card.backend.fused_groups(program, Options(), card), arch)
+
+
+def as_svg(graph: Graph, arch: str = USUAL_ARCH) -> str:
+    try:
+        done = subprocess.run(["dot", "-Tsvg"], input=as_dot(graph, arch), capture_output=True, encoding="utf-8")
+    except OSError as error:
+        raise BackendError(
+            f"SVG needs Graphviz's `dot`, which cannot be run ({error.strerror}); install Graphviz, "
+            "as with `apt install graphviz`, or ask for DOT"
+        ) from None
+    if done.returncode:
+        raise BackendError(f"Graphviz's `dot` failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def notebook_forms(graph: Graph) -> dict[str, str]:
+    """By media type. A notebook shows the picture if there is one, and else the text."""
+    lines = [text.statement(node, text.label) for node in graph.nodes]
+    forms = {"text/plain": "\n  ".join(map(text.printable, [repr(graph), *lines]))}
+    if 0 < len(lines) <= _MOST_NODES_IN_NOTEBOOK:
+        with suppress(BackendError):
+            forms["image/svg+xml"] = as_svg(graph)
+    return forms

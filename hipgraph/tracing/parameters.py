@@ -1,0 +1,54 @@
+"""Matching a call to a function's parameters, so that all the ways to spell it share one plan."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from hipgraph.errors import BindingError, GraphError
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_MOST_SPELLINGS = 64
+
+
+class Spelling(NamedTuple):
+    """Every value of a call, defaults included: the positional ones, then those for `keywords`."""
+
+    picks: tuple[int, ...]
+    """Where each is among the call's positional arguments, its keyword arguments and the defaults."""
+    names: tuple[str, ...]
+    keywords: tuple[str, ...]
+
+
+class Parameters:
+    """Those that a caller fills: all but the graph, which comes first, or after `self` or `cls`."""
+
+    def __init__(self, function: Callable[..., Any], title: str) -> None:
+        self._title = title
+        parameters = list(inspect.signature(function).parameters.values())
+        self.graph_position = int(bool(parameters) and parameters[0].name in ("self", "cls"))
+        if len(parameters) <= self.graph_position or parameters[self.graph_position].kind not in _POSITIONAL:
+            raise GraphError(f"jit: {title} must take the graph as its first parameter, as in `def f(g, x)`")
+        del parameters[self.graph_position]
+        self._signature = inspect.Signature(parameters)
+        self._defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+        self._spelling = functools.lru_cache(_MOST_SPELLINGS)(self._find_spelling)
+
+    def match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Spelling]:
+        spelling = self._spelling(len(args), *kwargs)
+        given = (*args, *kwargs.values(), *self._defaults.values())
+        return [given[pick] for pick in spelling.picks], spelling
+
+    def _find_spelling(self, count: int, *keywords: str) -> Spelling:
+        try:
+            call = self._signature.bind(*range(count), **{name: at for at, name in enumerate(keywords, count)})
+        except TypeError as error:
+            raise BindingError(f"{self._title} takes {self._signature}, without the graph: {error}") from None
+        call.arguments = {name: at for at, name in enumerate(self._defaults, count + len(keywords))} | call.arguments
+        names = []
+        for name, parameter in self._signature.parameters.items():
+            if parameter.kind in _POSITIONAL:
+                names.append(name)
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                names += [f"{name}[{index}]" for index in range(len(call.arguments.get(name, ())))]
+        return Spelling((*call.args, *call.kwargs.values()), (*names, *call.kwargs), tuple(call.kwargs))

@@ -1,0 +1,68 @@
+"""A jit function's plans, by the arguments that they were built for."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+_T = TypeVar("_T")
+
+
+def is_known_by_identity(value: object) -> bool:
+    return type(value).__eq__ is object.__eq__
+
+
+def constant_key(value: object) -> Hashable:
+    """Equality alone would confuse 1 with 1.0 and True, and 0.0 with -0.0, and would never find a NaN again."""
+    kind = type(value)
+    if kind in (int, bool, str) or value is None:
+        return kind, value
+    if isinstance(value, float):
+        return kind, value.hex()
+    return id(value) if is_known_by_identity(value) else (kind, value, repr(value))
+
+
+@dataclass(slots=True)
+class _Entry(Generic[_T]):
+    value: _T
+    last_use: int
+    anchors: list[object]
+    """Each sees to it that the entry does not outlive an object whose id is in its key."""
+
+
+class PlanCache(Generic[_T]):
+    """When it is full, the entry that was used longest ago gives way. A hit takes no lock."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: dict[Hashable, _Entry[_T]] = {}
+        self._clock = itertools.count()
+        self._building = threading.RLock()
+
+    def get(self, key: Hashable) -> _T | None:
+        entry = self._entries.get(key)
+        if entry is None:
+            return None
+        entry.last_use = next(self._clock)
+        return entry.value
+
+    def add(self, key: Hashable, build: Callable[[], _T], identified: Iterable[object]) -> _T:
+        """Threads that miss together build once. The entry goes when one of the `identified` objects does."""
+        entries = self._entries
+
+        def anchor(owner: object) -> object:
+            try:
+                return weakref.ref(owner, lambda _: entries.pop(key, None))
+            except TypeError:
+                return owner
+
+        with self._building:
+            if (found := self.get(key)) is not None:
+                return found
+            entry = _Entry(build(), next(self._clock), [*map(anchor, identified)])
+            if len(present := entries.copy()) >= self._capacity:
+                entries.pop(min(present, key=lambda other: present[other].last_use), None)
+            entries[key] = entry
+            return entry.value

@@ -1,0 +1,152 @@
+import dataclasses
+import enum
+from collections import namedtuple
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import hipgraph as hg
+from hipgraph.tracing import dynamic
+from tests.tools import sample
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+class Activation(enum.Enum):
+    RELU = "relu"
+    TANH = "tanh"
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    activation: Activation
+
+
+@hg.jit
+def linear(g, x, weights, config, *, gain=1.0):
+    y = x @ weights["w"].T + weights["bias"]
+    return getattr(g, config.activation.value)(y) * gain, {"positive": g.cmp_gt(y, 0), "nothing": None}
+
+
+class Block(torch.nn.Module):
+    def __init__(self, offset):
+        super().__init__()
+        self.layer, self.offset, self.config = torch.nn.Linear(8, 8), offset, Config(Activation.TANH)
+
+    @hg.jit
+    def shifted(self, g, x):
+        return x + self.offset
+
+    def forward(self, x):
+        y, extra = linear(x.sin(), {"w": self.layer.weight, "bias": self.layer.bias}, self.config, gain=0.5)
+        assert extra["nothing"] is None
+        return self.shifted(y) * extra["positive"] + x
+
+    def in_pytorch(self, x):
+        y = self.layer(x.sin())
+        return (y.tanh() * 0.5 + self.offset) * (y > 0) + x
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
+
+
+@pytest.mark.parametrize(
+    "backend", sample([None, "eager", "aot_eager", "hipgraph", "inductor"], usually=[None, "eager", "hipgraph"])
+)
+def test_a_module_gives_pytorchs_values_and_gradients(backend):
+    model, x = torch.nn.Sequential(Block(1), Block(-2)), torch.randn(5, 8, requires_grad=True)
+    run = compiled(model, backend) if backend else model
+    result, expected = run(x), model[1].in_pytorch(model[0].in_pytorch(x))
+    assert_close(result, expected)
+    sources = [x, *model.parameters()]
+    assert_close(*(torch.autograd.grad(y.square().sum(), sources) for y in (result, expected)))
+    with torch.no_grad():
+        assert_close(run(x), expected)
+
+
+def test_gradients_and_their_own_gradients_are_right():
+    @hg.jit
+    def function(g, x, gain, unused, indices):
+        return g.tanh(g.gather(x, indices, axis=0) * gain), x * x
+
+    x, gain, unused = (torch.randn(dims, dtype=torch.float64, requires_grad=True) for dims in ((3, 2), (), (2,)))
+    arguments = x, gain, unused, torch.tensor([2, 0, 2])
+    assert torch.autograd.gradcheck(function, arguments)
+    assert torch.autograd.gradgradcheck(function, arguments)
+
+
+def test_a_gradient_has_its_inputs_type():
+    x, w = torch.randn(4, 8).bfloat16().requires_grad_(), torch.ones(8, requires_grad=True)
+    hg.jit(lambda g, x, w: x * w)(x, w).sum().backward()
+    assert_close((x.grad, w.grad), (torch.ones_like(x), x.float().sum(0)))
+
+
+Shapes = namedtuple("Shapes", "flat joined counted")
+
+
+@hg.jit
+def reshaped(g, x, y, length):
+    return Shapes(g.reshape(x + y, (-1, 4)), g.concat([x, x[:, 1:]], axis=1).mT, g.arange(length))
+
+
+@pytest.mark.parametrize("backend", sample(["aot_eager", "inductor"], usually=["aot_eager"]))
+def test_sizes_that_vary_do_not_compile_again(backend):
+    def model(x, y):
+        return [result * 2 for result in reshaped(x, y, x.shape[1])]
+
+    counter = CompileCounterWithBackend(backend)
+    run = compiled(model, counter)
+    for length in range(5, 17):
+        x = torch.randn(length * 3, length, 8)
+        assert_close(run(x, -2 * x), model(x, -2 * x))
+    assert counter.frame_count == 2
+
+
+def test_sizes_that_no_rule_covers_are_fixed():
+    halved = hg.jit(lambda g, x, gain: x[::2] * gain)
+    run = compiled(lambda x, gain: halved(x, gain) + 1, dynamic=True)
+    for length, gain in ((6, 0.5), (7, 0.5), (7, 1.5)):
+        x = torch.randn(length, 3)
+        assert_close(run(x, gain), x[::2] * gain + 1)
+
+
+def test_training_with_sizes_that_vary():
+    norm = hg.jit(lambda g, x, w: g.layernorm(x, w))
+    run, w = compiled(lambda x, w: norm(x, w).sin().sum(), dynamic=True), torch.randn(8, requires_grad=True)
+    for rows in (3, 5):
+        x = torch.randn(rows, 8, requires_grad=True)
+        assert_close(*(torch.autograd.grad(y, [x, w]) for y in (run(x, w), F.layer_norm(x, [8], w).sin().sum())))
+
+
+def test_a_rule_that_fails_later_is_an_error():
+    odd = hg.jit(lambda g, x: x[:2] if x.dims[0] == 9 else -x)
+    run = compiled(lambda x: odd(x) + 1, dynamic=True)
+    run(torch.ones(5))
+    with pytest.raises(hg.BindingError, match=r"gave torch.float32 \[2\].*dynamic=False"):
+        run(torch.ones(9))
+
+
+@pytest.mark.parametrize(
+    ("dims_of", "fixed"),
+    [
+        (lambda a, b: (a + b - 1, 3 * a * b, 7), set()),
+        (lambda a, b: (min(a, 100), b), {0}),
+        (lambda a, b: (a, max(b, 4)), {1}),
+        (lambda a, b: (a // 2 * 2, b), {0}),
+        (lambda a, b: (a * b + a,), {0, 1}),
+        (lambda a, b: (a, b) if b == 10 else None, {1}),
+        (lambda a, b: (a // 2, b) if a % 2 == 0 else None, {0}),
+    ],
+)
+def test_the_rules_for_dims(dims_of, fixed):
+    rules, found = dynamic.fit((6, 10), dims_of(6, 10), lambda sizes: dims_of(*sizes))
+    sizes = [usual if index in found else other for index, (usual, other) in enumerate([(6, 333), (10, 3)])]
+    assert (found, tuple(rule(sizes) for rule in rules)) == (fixed, dims_of(*sizes))
