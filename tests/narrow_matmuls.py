@@ -48,6 +48,11 @@ def _in_blocks(g, w, block, rows=1):
     return g.reshape(g.reshape(w, [n // rows, rows, k // block, block]) * scale, [n, k])
 
 
+def _dequantized(g, w):
+    n, k = w.dims
+    return g.block_scale_dequantize(w, g.tensor([n, k // 16], "float8_e8m0fnu", name="scale"), block_size=16)
+
+
 def _scale(g, *dims, data_type="float32"):
     return g.tensor(dims, data_type, name="scale")
 
@@ -65,6 +70,7 @@ WEIGHT_FORMS = {
     "blocks of 16": lambda g, x, w: x @ _in_blocks(g, w, 16).T,
     "blocks of 6": lambda g, x, w: x @ _in_blocks(g, w, 6).T,
     "blocks of 4 x 24": lambda g, x, w: x @ _in_blocks(g, w, 24, rows=4).T,
+    "block-scaled": lambda g, x, w: x @ _dequantized(g, w).T,
     "both": lambda g, x, w: (
         g.cast(g.tensor(x.dims, "int8") * g.tensor([x.dims[0], 1]), x.data_type) @ (w * _scale(g, w.dims[0], 1)).T
     ),

@@ -8,6 +8,7 @@ import numpy as np
 
 from hipgraph.data_types import Number
 from hipgraph.device import Allocation
+from hipgraph.ops.sparse import POSITION_PAIRS
 from hipgraph.tensor import Tensor
 from hipgraph_hip.cache import cached, compile_all
 from hipgraph_hip.fusion.group import Group
@@ -21,6 +22,8 @@ _MOST_LAUNCHES_PER_SAMPLE = 20
 _CLEAR_WIN = 0.98
 """Another candidate must take less than this share of the first one's time, or the difference may be noise."""
 _RANDOM_ELEMENTS = 1 << 20
+_VALID_METADATA = POSITION_PAIRS[1] | POSITION_PAIRS[-2] << 4
+"""The sparse instructions are undefined on just any bytes."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ class Autotuner:
             base = memory[buffer.slot].address
             arguments[buffer.slot] = base
             noise = np.random.default_rng(0).uniform(0, 2, _RANDOM_ELEMENTS).astype(array.data_type.numpy)
+            if group.product and array is group.product.arrays.get("metadata"):
+                noise[:] = _VALID_METADATA
             start, end = base + buffer.offset, base + buffer.offset + buffer.size
             for address in range(start, end, noise.nbytes):
                 self.gpu.upload(address, noise.ctypes.data, min(noise.nbytes, end - address), 0)

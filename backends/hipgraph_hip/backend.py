@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from hipgraph import packing
 from hipgraph.backend import DeviceExecutable, Launcher, Options, Placement
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
@@ -84,7 +85,10 @@ def _normalized(placements: Mapping[Tensor, Placement]) -> frozenset[tuple[Tenso
     """The stride of a dim of size 1 means nothing, and libraries differ on it."""
 
     def strides(tensor: Tensor) -> tuple[int, ...]:
-        return tuple(s if dim > 1 else 0 for dim, s in zip(tensor.dims, placements[tensor].strides, strict=True))
+        return tuple(
+            s if dim > 1 else 0
+            for dim, s in zip(packing.as_bytes(tensor).dims, placements[tensor].strides, strict=True)
+        )
 
     return frozenset((tensor, found._replace(strides=strides(tensor))) for tensor, found in placements.items())
 

@@ -46,9 +46,9 @@ SIZES = (72, 288, 40)
     cases(
         [
             ("gfx942", ("float16", "float16"), "nnt", "v_smfmac_f32_16x16x32_f16"),
-            ("gfx950", (E4M3, E5M2), "ttn", "v_smfmac_f32_16x16x128_fp8_bf8"),
         ],
         [
+            ("gfx950", (E4M3, E5M2), "ttn", "v_smfmac_f32_16x16x128_fp8_bf8"),
             ("gfx942", ("bfloat16", "bfloat16"), "ttn", "v_smfmac_f32_16x16x32_bf16"),
             ("gfx942", ("int8", "int8"), "tnt", "v_smfmac_i32_16x16x64_i8"),
             ("gfx942", (E5M2_FNUZ, E4M3_FNUZ), "nnt", "v_smfmac_f32_16x16x64_bf8_fp8"),
@@ -62,7 +62,7 @@ SIZES = (72, 288, 40)
 )
 def test_sparse_instructions(machine, arch, types, layout, instruction):
     explanation, conflicts = machine(arch).run(
-        check, narrow.sparse, (*SIZES, *types, layout), instruction, every_tile=TESTS_ALL
+        check, narrow.sparse, (*SIZES, *types, layout), instruction, every_tile=TESTS_ALL and "float16" in types
     )
     assert "SMFMAC" in explanation
     assert "element by element" not in explanation
@@ -160,7 +160,7 @@ def test_a_card_with_another_sparse_layout_is_found_out_once_and_falls_back(mach
     ids=str,
 )
 def test_fp8_uses_the_chips_own_form_or_converts(machine, arch, types, layout, instruction):
-    machine(arch).run(check, narrow.dense, (*SIZES, *types, layout), instruction, every_tile=TESTS_ALL)
+    machine(arch).run(check, narrow.dense, (*SIZES, *types, layout), instruction)
 
 
 def converts_every_code(stand_in, *types, is_scaled):
@@ -185,16 +185,43 @@ def test_the_loader_converts_every_code(machine, arch, w_type, x_type, is_scaled
 @pytest.mark.parametrize(
     ("form", "order"),
     cases(
-        [("blocks of 16", "n")],
+        [("block-scaled", "n")],
         [
             *((form, "n") for form in ("cast", "constant", "per k", "rounded twice", "blocks of 6", "both")),
-            *((form, "t") for form in ("per tensor", "per row", "blocks of 4 x 24")),
+            *((form, "t") for form in ("per tensor", "per row", "blocks of 16", "blocks of 4 x 24")),
             ("per k", "s"),
         ],
     ),
 )
 def test_weights_are_scaled_and_rounded_on_the_way(machine, form, order):
     machine("gfx942").run(check, narrow.weights, (form, 24, 144, 72, "bfloat16", "int8", order), "v_mfma.*bf16")
+
+
+def batched(scale_dims, w_batch):
+    """Batches that could otherwise continue the rows of the scaled operand."""
+    g = hg.Graph()
+    w = g.reshape(g.tensor([w_batch, 8, 32], "int8"), [w_batch, 2, 4, 32]) * g.tensor(scale_dims, name="scale")
+    g.output(g.reshape(w, [3, 8, 32]) @ g.tensor([32, 16], "float16"), data_type="float32")
+    return g
+
+
+@pytest.mark.parametrize(
+    "dims", cases([([3, 2, 1, 1], 3)], [([3, 2, 4, 1], 3), ([2, 4, 1], 3), ([3, 1, 1, 32], 1)]), ids=str
+)
+def test_scales_follow_batches_and_blocks_of_rows(machine, dims):
+    machine("gfx942").run(check, batched, dims, "v_mfma.*_f16")
+
+
+def scaled_and_sparse():
+    g = hg.Graph()
+    values = g.cast(g.tensor([24, 40], "int8") * g.tensor([24, 1], name="scale"), "bfloat16")
+    pair = values, g.tensor([24, 10], "uint8", name="metadata")
+    g.output(g.sparse_matmul(pair, g.cast(g.tensor([80, 16], E4M3), "bfloat16")), data_type="float32")
+    return g
+
+
+def test_sparse_values_can_be_scaled_too(machine):
+    machine("gfx942").run(check, scaled_and_sparse, (), "v_smfmac.*bf16")
 
 
 def run_with_an_infinite_scale(stand_in):

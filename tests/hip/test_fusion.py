@@ -114,6 +114,21 @@ def test_a_norm_after_a_matmul_takes_one_array_from_it():
     assert (len(matmul.stores), len(norm.loads)) == (1, 2)
 
 
+def test_a_tensor_and_its_reshape_are_stored_once():
+    g = hg.Graph(io_data_type="bfloat16")
+    y = g.cast(g.layernorm(g.tensor([4, 32, 64]), g.tensor([64])), "bfloat16")
+    g.output(g.reshape(g.reshape(y, [128, 64]) @ g.tensor([64, 64]), y.dims) + y)
+    assert [len(group.stores) for group in build(g).groups] == [1, 1]
+
+
+def test_a_matmuls_epilogue_does_not_gather_again_what_an_earlier_kernel_had():
+    g = hg.Graph(io_data_type="bfloat16")
+    embedded = g.gather(g.tensor([1000, 64]), g.tensor([128], "int32"), axis=0) + g.tensor([128, 64])
+    g.output(g.layernorm(embedded, g.tensor([64])) @ g.tensor([64, 64]) + embedded)
+    _, matmul = build(g).groups
+    assert [load.array.dims for load in matmul.loads] == [(128, 64)]
+
+
 @pytest.mark.parametrize(
     ("dims", "axes"),
     [([1 << 20, 3], [1]), ([2, 1 << 20], [1]), ([1 << 16, 64], [0]), ([4096, 4096], [0]), ([2048, 2048], [0, 1])],

@@ -214,6 +214,9 @@ class _Fuser:
         if group.product and origin_of(node) in self.reducing and origin_of(node) is not origin_of(group.product.node):
             return False  # A norm's squares are cheaper to compute with its sums than to pass through memory.
         members = [operand for operand in reads(node) if epilogues.get(operand) is group]
+        for operand in reads(node):
+            if group.product and operand not in members and self._was_gathered_before(operand, group):
+                self._require_in_memory(operand)
         others = Cone.of(node, (self._cone_of(operand) for operand in reads(node) if operand not in members))
         if self._fits(others, group):
             index = index_in_epilogue(group, node, members)
@@ -226,6 +229,12 @@ class _Fuser:
         self.ledger.compute(group, node.result, index)
         self._enter_epilogue(group, node)
         return True
+
+    def _was_gathered_before(self, tensor: Tensor, group: Group) -> bool:
+        """Then the kernel that had it can store it, which spares a product's epilogue the scattered loads."""
+        last = self.ledger.last_seen.get(tensor)
+        is_gathered = any(isinstance(node.op, Take) for node in self._cone_of(tensor).nodes)
+        return is_gathered and last is not None and last.position < group.position
 
     def _enter_epilogue(self, group: Group, node: Node) -> None:
         group.nodes[node] = None

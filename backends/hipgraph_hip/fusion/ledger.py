@@ -1,9 +1,10 @@
 """Where each tensor can be had during fusion, and adding what it takes to compute one to a group."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from hipgraph import layout
 from hipgraph.ops import BroadcastTo, Node, Permute, Pointwise, PointwiseMode, Reshape, View
 from hipgraph.tensor import Tensor
 from hipgraph_hip.fusion import storage
@@ -77,8 +78,19 @@ class Ledger:
         order = sorted(range(len(index)), key=lambda dim: max(map(space.index, flatten([index[dim]])), default=-1))
         array = array or self.given.get(tensor) or storage.scratch(tensor, order, padded=padded)
         group.stores.append(Store(array, index, value))
-        self.in_memory[tensor] = Stored(array, group.position + 1)
+        self._note_stored(tensor, Stored(array, group.position + 1))
         return array
+
+    def _note_stored(self, tensor: Tensor, stored: Stored) -> None:
+        """The source of a reshape is then in memory too, so that it is not stored a second time."""
+        self.in_memory[tensor] = stored
+        node, array = self.producers.get(tensor), stored.array
+        if not (node and isinstance(node.op, Reshape)):
+            return
+        (source,) = node.operands
+        strides = layout.reshaped(array.dims, array.strides, source.dims)
+        if strides and not (source in self.in_memory or source in self.given or source.is_scalar):
+            self._note_stored(source, stored._replace(array=replace(array, dims=source.dims, strides=strides)))
 
     def alias(self, node: Node) -> bool:
         """Puts the result of a view in memory at no cost, if its source is there and strides can express it."""

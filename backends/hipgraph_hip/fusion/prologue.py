@@ -34,7 +34,8 @@ class Prologue:
 def find_prologue(ledger: Ledger, operand: Tensor, materialize: Callable[[Tensor], Array]) -> Prologue | None:
     """None unless `operand` comes from a narrower tensor in a way that a loader can follow."""
     steps, source, scale = _trace(ledger, operand)
-    if source.data_type not in _SOURCE_TYPES or not steps or not _rounds_as_a_loader_does(steps, operand):
+    scaled_type = _scaled_type(steps, source, operand)
+    if not (steps and scaled_type and source.data_type in _SOURCE_TYPES):
         return None
     index = tuple(new_axes(dim) for dim in operand.dims)
     source_index = _index_before(steps, index, source)
@@ -55,7 +56,7 @@ def find_prologue(ledger: Ledger, operand: Tensor, materialize: Callable[[Tensor
     scales = None if origin.is_scalar else _in_blocks(materialize(origin), scale_index, index, block_dims=2)
     if not (array and (scales or origin.is_scalar)):
         return None
-    scaling = Scaling(product.result.data_type, operand.data_type, origin if origin.is_scalar else None)
+    scaling = Scaling(scaled_type, operand.data_type, origin if origin.is_scalar else None)
     return Prologue([*scale_steps[::-1], *steps[::-1]], array, scaling, scales)
 
 
@@ -63,7 +64,7 @@ def _trace(ledger: Ledger, operand: Tensor) -> tuple[list[Node], Tensor, Tensor 
     """The nodes back to the nearest of the narrowest tensors on the way, that tensor, and any scale between."""
     steps: list[Node] = []
     tensor, scale = operand, None
-    found = (steps.copy(), tensor, scale)
+    found: tuple[list[Node], Tensor, Tensor | None] = ([], operand, None)
     while node := _waiting_producer(ledger, tensor):
         if _is_mode(node, PointwiseMode.MUL) and scale is None and node.arithmetic_type is DataType.FLOAT:
             origins = {each: _exact_origin(ledger, each)[1] for each in node.operands}
@@ -75,23 +76,26 @@ def _trace(ledger: Ledger, operand: Tensor) -> tuple[list[Node], Tensor, Tensor 
         steps.append(node)
         if tensor.data_type.size < found[1].data_type.size and not tensor.is_scalar:
             found = (steps.copy(), tensor, scale)
-    return found  # type: ignore[return-value]
+    return found
 
 
-def _rounds_as_a_loader_does(steps: Sequence[Node], operand: Tensor) -> bool:
-    """Nothing is lost, except in the product's own type and after that in the operand's."""
-    holder, is_scaled = None, False
+def _scaled_type(steps: Sequence[Node], source: Tensor, operand: Tensor) -> DataType | None:
+    """The type that any product is first rounded to. None if more is lost than there and in the operand's type."""
+    declared, held = operand.data_type, source.data_type
+    scaled: DataType | None = None
     for step in reversed(steps):
         result = step.result.data_type
-        if _is_mode(step, PointwiseMode.MUL):
-            holder, is_scaled = result, True
-            if not all(each.is_floating and each.size > 1 for each in (result, operand.data_type)):
-                return False
-        elif is_scaled and result is operand.data_type and not holds(result, holder):
-            holder = result
-        elif not holds(result, holder := holder or step.operands[0].data_type):
-            return False
-    return True
+        is_product = _is_mode(step, PointwiseMode.MUL)
+        if not is_product and holds(result, held):
+            continue
+        if not (result.is_floating and (is_product or scaled)):
+            return None
+        if scaled is None or holds(scaled, DataType.FLOAT):
+            scaled = result
+        elif result is not declared:
+            return None
+        held = result
+    return scaled or declared
 
 
 def _exact_origin(ledger: Ledger, tensor: Tensor) -> tuple[list[Node], Tensor]:

@@ -9,8 +9,9 @@ DEVICE Chunk expanded(const Chunk& kept, u32 positions, int half) {
   if constexpr (sizeof(Element) > 2) {
     return Chunk::of_bits([&](int k) {
       const int dense = half * CHUNK_K + k, first = dense / GROUP * 2;
-      const u32 place = dense % GROUP;
-      return position(first) == place ? kept.bits(first) : position(first + 1) == place ? kept.bits(first + 1) : 0;
+      // Masks, since LLVM makes of a choice between the values an index, and puts them in scratch.
+      auto if_here = [&](int value) { return kept.bits(value) & -Bits<Element>(position(value) == dense % GROUP); };
+      return if_here(first) | if_here(first + 1);
     });
   } else {
     // A group fits in one or two words, where a shift puts each value in its place.

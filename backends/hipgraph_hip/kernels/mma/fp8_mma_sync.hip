@@ -1,4 +1,4 @@
-// The matmul's step for fp8 operands A and B on NVIDIA, from sm_89 on. It follows mma_sync.hip.
+// The matmul's step for fp8 operands A and B on NVIDIA's sm_89 and sm_120. It follows mma_sync.hip.
 //
 // The instruction keeps fewer bits of its sums than a float has. So each step sums its 64 terms from zero, and adds
 // that to the running sums itself.

@@ -24,21 +24,19 @@ _MOST_EPILOGUE_BYTES = 128
 
 def matrix_candidates(gemm: MatrixGemm, policy: Policy, notes: tuple[str, ...]) -> Candidates:
     form = matrix_form(gemm, policy)
-    return _candidates(gemm, matrix_operands(gemm, form), form, policy.target, notes)
-
-
-def matrix_loaders(gemm: MatrixGemm) -> None:
-    return None
+    # fp8 keeps a step's sums apart, and sparse values take room to be transposed or expanded.
+    is_crowded = form.is_fp8 or (gemm.metadata is not None and not (gemm.a.is_k_major and form.is_sparse))
+    return _candidates(gemm, matrix_operands(gemm, form), form, policy.target, notes, is_crowded=is_crowded)
 
 
 def portable_candidates(gemm: Gemm, operands: Operands, policy: Policy, notes: tuple[str, ...]) -> Candidates:
     """For a product that brings its own loaders."""
-    if operands is None:
-        return matrix_candidates(gemm, policy, notes)
     return _candidates(gemm, operands, dense_form(gemm.element_type, policy), policy.target, notes)
 
 
-def _candidates(gemm: Gemm, operands: Operands, form: Form, target: Target, notes: tuple[str, ...]) -> Candidates:
+def _candidates(
+    gemm: Gemm, operands: Operands, form: Form, target: Target, notes: tuple[str, ...], *, is_crowded: bool = False
+) -> Candidates:
     notes += form.notes
     if not operands.is_vector:
         notes += ("an operand loads element by element, because its rows are not whole, aligned 16-byte runs",)
@@ -46,8 +44,8 @@ def _candidates(gemm: Gemm, operands: Operands, form: Form, target: Target, note
     def cost(tile: Tile) -> float:
         return ceil_div(gemm.tile_count(tile.m, tile.n), target.processors) * tile.m * tile.n / tile.speed
 
-    tiles = sorted(tiles_for(target, form.instruction, form.a, is_vector=operands.is_vector), key=cost)
-    return [partial(_kernel, gemm, operands, target, form, tile, notes) for tile in tiles]
+    tiles = tiles_for(target, form.instruction, form.a, is_vector=operands.is_vector, is_crowded=is_crowded)
+    return [partial(_kernel, gemm, operands, target, form, tile, notes) for tile in sorted(tiles, key=cost)]
 
 
 def _width(gemm: Gemm) -> int:

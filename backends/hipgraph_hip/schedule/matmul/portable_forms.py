@@ -67,31 +67,28 @@ def matrix_form(gemm: MatrixGemm, policy: Policy) -> Form:
     form = dense_form(_converted_type(gemm, target), policy)
     if form.instruction is FMA:
         return form
-    wants_sparse = gemm.metadata is not None and _has_sparse_instructions(target)
     a, b = gemm.a.access.data_type, gemm.b.access.data_type
-    if gemm.is_plain and form.a.size == 2 and {a, b} <= fp8_types(target, is_sparse=wants_sparse):
+    if gemm.is_plain and form.a.size == 2 and {a, b} <= fp8_types(target):
         form = form._replace(a=a, b=b)
     elif gemm.is_plain and a.is_minifloat and b.is_minifloat:
-        kind = "sparse instruction" if wants_sparse else "instruction"
-        form = form._replace(notes=(f"it converts its operands, as {target.chip} has no {kind} for {a} by {b}",))
+        form = form._replace(notes=(f"it converts its operands, as it has no instruction for {a} by {b} here",))
     if gemm.metadata is None:
         return form
-    if not (wants_sparse and (form.is_fp8 or form.a in _SPARSE_TYPES)):
-        obstacle: str | None = f"it uses no sparse instruction for {form.types} on {target.chip}"
-    else:
+    if _has_sparse_instructions(target) and (form.is_fp8 or form.a in _SPARSE_TYPES):
         obstacle = policy.sparse_fault(form.a, form.b)
+    else:
+        obstacle = f"it uses no sparse instruction for {form.types} on {target.chip}"
     if obstacle:
         return form._replace(notes=(*form.notes, f"it expands its sparse operand, because {obstacle}"))
     return form._replace(is_sparse=True)
 
 
-def fp8_types(target: Target, *, is_sparse: bool) -> frozenset[DataType]:
-    """Those that the chip's matrix instructions take."""
+def fp8_types(target: Target) -> frozenset[DataType]:
+    """Those that the chip's matrix instructions take, dense and sparse."""
     if target.chip == "gfx942":
         return _FNUZ
-    capability = target.compute_capability
-    # From sm_90 until sm_120, NVIDIA's compiler converts for each instruction, which `mma.sp` outruns.
-    is_on_nvidia = capability >= 89 and not (is_sparse and 90 <= capability < 120)
+    # Between these, NVIDIA's compiler converts for each `mma.sync`, where the loader does so once for each tile.
+    is_on_nvidia = target.compute_capability == 89 or target.compute_capability >= 120
     return _OCP if is_on_nvidia or target.chip.startswith(("gfx950", "gfx120")) else frozenset()
 
 

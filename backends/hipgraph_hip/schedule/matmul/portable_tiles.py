@@ -9,6 +9,7 @@ ROW_BYTES = 128
 """Of k, in one row of a tile in shared memory."""
 
 _STRIP_ROWS = 16
+_MOST_CROWDED_SUMS = 128 * 128
 _16_BIT_OR_INT8 = (DataType.HALF, DataType.BFLOAT16, DataType.INT8)
 
 
@@ -52,12 +53,20 @@ def matrix_instruction(target: Target, element: DataType, *, tf32: bool) -> Inst
     return FMA
 
 
-def tiles_for(target: Target, instruction: Instruction, element: DataType, *, is_vector: bool) -> list[Tile]:
-    """Operands that move element by element take a register for each, and 8-byte sums two, so tiles shrink."""
+def tiles_for(
+    target: Target, instruction: Instruction, element: DataType, *, is_vector: bool, is_crowded: bool
+) -> list[Tile]:
+    """Operands that move element by element take a register for each, and 8-byte sums two, so tiles shrink.
+
+    A loop `is_crowded` if it holds more than a plain one does, so that on NVIDIA it needs more registers for each sum.
+    """
     if not is_vector or element.size == 8:
         return [Tile(64, 64, 4, 2 if target.wave_size == 32 else 1, 2 if target.vendor == "nvidia" else 1, 1, 1.0)]
     if target.vendor == "nvidia":
         tiles = _NVIDIA_TILES[instruction]
+        if is_crowded:
+            tiles = [tile for tile in tiles if tile.m * tile.n <= _MOST_CROWDED_SUMS]
+            tiles = [tile._replace(blocks_per_processor=min(tile.blocks_per_processor, 2)) for tile in tiles]
     else:
         tiles = (_AMD_FMA_TILES if instruction is FMA else _AMD_TILES)[target.wave_size]
         # Transposing float32 only renames registers, and AMD's compiler does that as soon as a loop's turn ends,
