@@ -109,6 +109,14 @@ _BY_NUMPY: dict[object, DataType] = {
     np.longlong: DataType.INT64,
 }
 FP8_TYPES = (DataType.FP8_E4M3, DataType.FP8_E5M2, DataType.FP8_E4M3_FNUZ, DataType.FP8_E5M2_FNUZ)
+NAN_CODES = {
+    DataType.FP8_E4M3: 0x7F,
+    DataType.FP8_E5M2: 0x7F,
+    DataType.FP8_E4M3_FNUZ: 0x80,
+    DataType.FP8_E5M2_FNUZ: 0x80,
+    DataType.FP8_E8M0: 0xFF,
+}
+"""What any NaN becomes. The 4- and 6-bit types have none."""
 _LIMITS: dict[DataType, np.finfo[Any]] = {
     data_type: ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     for data_type, dtype in _NUMPY.items()

@@ -65,11 +65,13 @@ def unpack(tensor: Tensor, packed: NDArray[np.uint8]) -> NDArray[Any]:
     return np.ndarray(tensor.dims, dtype, _regrouped(packed, 0, 8, bits), strides=tensor.strides)
 
 
-def _regrouped(fields: NDArray[np.uint8], axis: int, bits: int, new_bits: int) -> NDArray[np.uint8]:
+def _regrouped(fields: NDArray[Any], axis: int, bits: int, new_bits: int) -> NDArray[np.uint8]:
     """The stream of bits along `axis`, cut into fields of another width. Zeros complete its last group."""
     group_bits = math.lcm(bits, new_bits)
     count, new_count, rows = group_bits // bits, group_bits // new_bits, np.moveaxis(fields, axis, -1)
-    words = np.zeros((*rows.shape[:-1], -(-rows.shape[-1] // count)), np.uint8 if group_bits == 8 else np.uint32)
+    words: NDArray[Any] = np.zeros(
+        (*rows.shape[:-1], -(-rows.shape[-1] // count)), np.uint8 if group_bits == 8 else np.uint32
+    )
     for place in range(count):
         column = rows[..., place::count]
         words[..., : column.shape[-1]] |= column.astype(words.dtype, copy=False) << (place * bits)

@@ -6,18 +6,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hipgraph.data_types import DataType, as_data_type, holds, integer_range
+from hipgraph.data_types import NAN_CODES, DataType, as_data_type, holds, integer_range
 
 Array: TypeAlias = NDArray[Any]
 
 _FLOAT64_INTEGERS = 1 << 53
-_NAN_CODES = {
-    DataType.FP8_E4M3: 0x7F,
-    DataType.FP8_E5M2: 0x7F,
-    DataType.FP8_E4M3_FNUZ: 0x80,
-    DataType.FP8_E5M2_FNUZ: 0x80,
-    DataType.FP8_E8M0: 0xFF,
-}
 
 
 def convert(array: Array, data_type: DataType) -> Array:
@@ -60,7 +53,7 @@ def _codes_of_bfloat16(data_type: DataType) -> Array:
         clipped = np.clip(values, float(limits.min), float(limits.max))
         if data_type is DataType.FP8_E8M0:  # whose least value is subnormal here, where ml_dtypes only rounds up
             clipped[clipped < 1.5 * float(limits.min)] = limits.min
-        return np.where(np.isnan(values), _NAN_CODES.get(data_type, 0), clipped.astype(data_type.numpy).view(np.uint8))
+        return np.where(np.isnan(values), NAN_CODES.get(data_type, 0), clipped.astype(data_type.numpy).view(np.uint8))
 
 
 def _round_to_integer(array: Array, data_type: DataType) -> Array:

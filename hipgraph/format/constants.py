@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from hipgraph.data_types import FP8_TYPES, DataType, Number, round_number
+from hipgraph.data_types import FP8_TYPES, NAN_CODES, DataType, Number, round_number
 from hipgraph.errors import FormatError
 from hipgraph.format.schema import Variant
 
@@ -24,8 +24,10 @@ _STRUCTS = {
 
 
 def pack(value: Number, data_type: DataType) -> Variant:
-    if _STRUCTS[data_type] == _RAW_BYTE:
-        value = np.array(with_one_nan(value), data_type.numpy).view(np.uint8).item()
+    if data_type in FP8_TYPES and math.isnan(value):
+        value = NAN_CODES[data_type]
+    elif _STRUCTS[data_type] == _RAW_BYTE:
+        value = np.array(value, data_type.numpy).view(np.uint8).item()
     return Variant(_STRUCTS[data_type], {"value": with_one_nan(value)})
 
 

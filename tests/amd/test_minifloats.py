@@ -6,6 +6,7 @@ import pytest
 
 from hipgraph import DataType
 from tests import low_precision
+from tests.amd.test_commands import hipgraph
 from tests.low_precision import DEQUANTIZERS, FORMS, PACKED, PACKED_LAYOUTS, QUANTIZERS
 from tests.tools import sample
 
@@ -35,3 +36,11 @@ def test_quantizing(machine, case):
 @pytest.mark.parametrize("case", sample(DEQUANTIZERS, usually=DEQUANTIZERS[:2]), ids=str)
 def test_dequantizing(machine, case):
     machine("gfx1100").run(checked, check="check_dequantizing", case=case)
+
+
+@pytest.mark.parametrize("arch", sample(["gfx942", "gfx950", "gfx1100"], usually=["gfx942"]))
+def test_hipdnns_block_scale_bundle(machine, shared, arch):
+    bundle = shared / "hipdnn/graphs/bundles/block_scale_dequantize_matmul_fp8"
+    status, printed = machine(arch).run(hipgraph, f"run {bundle} --check --backend amd")
+    assert status == 0, printed
+    assert "2 cases on amd: 2 passed" in printed

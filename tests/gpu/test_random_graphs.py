@@ -33,7 +33,7 @@ def test_node_by_node(backend, family, seed):
 
 @pytest.mark.parametrize("matmul", ["portable", "no-matrix-cores"])
 @pytest.mark.parametrize("seed", range(30_000, 30_000 + SEEDS // 4))
-@pytest.mark.parametrize("family", ["matmul", "attention", "convolution", "low_precision", "sparse"])
+@pytest.mark.parametrize("family", ["matmul", "attention", "convolution", "low_precision", "sparse", "training"])
 def test_the_loop_that_amd_runs(backend, monkeypatch, family, seed, matmul):
     monkeypatch.setenv("HIPGRAPH_MATMUL", matmul)
     run(backend, family, seed, scale=5, tf32=seed % 2 == 0)

@@ -1,4 +1,4 @@
-"""The random graphs with reductions, norms and indexing, on the host backends and through both file forms."""
+"""The random graphs of the families in `OPS`, on the host backends and through both file forms."""
 
 import numpy as np
 import pytest
@@ -15,6 +15,8 @@ OPS = {
         *(ops.Batchnorm, ops.BatchnormInference, ops.BatchnormInferenceVariance),
     },
     "indexing": {ops.Slice, ops.BroadcastTo, ops.Concat, ops.Gather, ops.Scatter, ops.Cos, ops.Pow},
+    "low_precision": {ops.BlockScaleQuantize, ops.BlockScaleDequantize, ops.Gather, ops.Reduction},
+    "sparse": {ops.SparseMatmul},
 }
 
 
@@ -43,7 +45,8 @@ def test_they_survive_both_file_forms(cases, tmp_path):
 
 
 def test_they_cover_their_ops_and_hold_results_tightly(family, cases):
-    assert {type(node.op) for case in cases for node in case.graph.nodes} >= OPS[family] | {ops.Matmul}
+    assert {type(node.op) for case in cases for node in case.graph.nodes} >= OPS[family]
+    assert any(isinstance(node.op, ops.Matmul) for case in cases for node in case.graph.nodes)
     assert any(case.in_place for case in cases)
     tight = 0
     for case in cases[:50]:

@@ -9,7 +9,17 @@ Each family of ops is a module whose `build(generator)` adds nodes and returns t
 
 from collections.abc import Sequence
 
-from tests.random_graphs import attention, convolution, indexing, low_precision, matmul, mixed, reduction, sparse
+from tests.random_graphs import (
+    attention,
+    convolution,
+    indexing,
+    low_precision,
+    matmul,
+    mixed,
+    reduction,
+    sparse,
+    training,
+)
 from tests.random_graphs.cases import GUARD_BYTES, HOST, Case, Host, Place, check_case
 from tests.random_graphs.generator import Generator
 
@@ -22,6 +32,7 @@ FAMILIES = {
     "mixed": mixed.build,
     "low_precision": low_precision.build,
     "sparse": sparse.build,
+    "training": training.build,
 }
 
 __all__ = ["FAMILIES", "GUARD_BYTES", "HOST", "Case", "Host", "Place", "check_case", "random_case"]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from hipgraph import layout, packing
 from hipgraph.data_types import DataType
-from hipgraph.ops import Node
+from hipgraph.ops import Node, Slice
 from hipgraph.tensor import Tensor
 from hipgraph_hip.lowering.expansion import Expansion, Rule
 from hipgraph_hip.lowering.intrinsic import Intrinsic
@@ -81,6 +81,11 @@ def _pack(g: Expansion, node: Node) -> dict[str, Tensor]:
         gaps = g.full([round_up(layout.span(x.dims, x.strides), count)], 0, data_type=data_type)
         operands = [gaps, g.reshape(_offsets(g, x), [-1]), g.reshape(x, [-1])]
         x = g.primitive(Put(0), operands, g.result(data_type, gaps.dims))
+    else:
+        # A slice reads from memory. The shifts would else join the kernel before, which would store them as words.
+        x = g.primitive(
+            Slice((0,) * len(x.dims), (1,) * len(x.dims), x.dims), [x], g.result(data_type, x.dims, x.strides)
+        )
     shifts = g.counter(count, 2, 4) * data_type.bits
     fields = Intrinsic("as_field", data_type).apply(g, _in_groups(g, x, axis or 0, count), shifts, _WORD)
     word = g.reduce(fields, Combine.SUM, [2])

@@ -12,10 +12,12 @@ import numpy as np
 
 from hipgraph.agreement import Bounds
 from hipgraph.data_types import DataType
-from hipgraph.ops import Convolution, Indexing, Matmul, Node, Pointwise, Reduction, ReductionMode, View
+from hipgraph.ops import Indexing, Matmul, Node, Pointwise, Reduction, ReductionMode, View
 from hipgraph.ops import PointwiseMode as Mode
 from hipgraph.ops.attention_scores import AttentionOp
 from hipgraph.ops.block_scale import BlockScaleQuantize
+from hipgraph.ops.convolution import Convolving
+from hipgraph.ops.experts import Grouped
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.bounds.coins import TRIALS, tossed
 from hipgraph_numpy.bounds.intervals import converted
@@ -23,7 +25,7 @@ from hipgraph_numpy.conversion import Array, convert
 from hipgraph_numpy.evaluation import evaluate_all, reference_arithmetic
 
 Rule: TypeAlias = Callable[[Node, Sequence[Bounds]], dict[Tensor, Bounds]]
-MATRIX_PRODUCTS = (Matmul, Convolution, AttentionOp)
+MATRIX_PRODUCTS = (Matmul, Convolving, Grouped, AttentionOp)
 
 # In standard deviations. One more normal value lies further than this from 32 others less than once in 10^10 times.
 _SAFETY = 10

@@ -11,7 +11,8 @@ from hipgraph.ops.attention import STATISTICS
 from hipgraph.ops.attention_scores import AttentionOp
 from hipgraph.ops.block_scale import BlockScaleDequantize
 from hipgraph.ops.norms import NormPhase
-from hipgraph.ops.pooling import PaddingMode
+from hipgraph.ops.norms_backward import LayernormBackward, RMSNormBackward
+from hipgraph.ops.pooling import PaddingMode, Resampling
 from hipgraph.tensor import Tensor
 
 
@@ -42,7 +43,7 @@ def _conforming(rewrite: Rewrite, node: Node) -> Node:
             return _norm(rewrite, node, op)
         case AttentionOp() as op:
             return _attention(rewrite, node, op)
-        case Pooling() as op:
+        case Resampling() as op:
             return _pooling(node, op)
         case BlockScaleDequantize() if not node.result.is_virtual:
             y = rewrite.intermediate(node.result.data_type, node.result.dims)
@@ -71,7 +72,7 @@ def _pointwise(rewrite: Rewrite, node: Node, op: Pointwise) -> Node:
 def _norm(rewrite: Rewrite, node: Node, op: Norm) -> Node:
     """Parameters and statistics have the rank of x, and the phase says whether there are statistics."""
     axes, x = op.axes(node), node.inputs["x"]
-    if isinstance(op, RMSNorm) and 0 in axes:
+    if isinstance(op, RMSNorm | RMSNormBackward) and 0 in axes:
         raise GraphError(f"it normalises axis 0 of {x!r}; add a batch axis")
     wanted = {
         port: tensor.dims if port in ("epsilon", "momentum") else op.broadcast_dims(node, port)
@@ -83,7 +84,7 @@ def _norm(rewrite: Rewrite, node: Node, op: Norm) -> Node:
     outputs = {port: _written_as(rewrite, tensor, wanted[port]) for port, tensor in node.outputs.items()}
     if isinstance(op, Layernorm | RMSNorm):
         op = replace(op, forward_phase=NormPhase.TRAINING if len(outputs) > 1 else NormPhase.INFERENCE)
-    if isinstance(op, Layernorm):
+    if isinstance(op, Layernorm | LayernormBackward):
         op = replace(op, normalized_dim_count=len(axes))
     return replace(node, op=op, inputs=inputs, outputs=outputs)
 
@@ -129,10 +130,10 @@ def _attention(rewrite: Rewrite, node: Node, op: AttentionOp) -> Node:
     return replace(node, op=op, inputs=inputs)
 
 
-def _pooling(node: Node, op: Pooling) -> Node:
-    if index := node.outputs.get("index"):
+def _pooling(node: Node, op: Resampling) -> Node:
+    if index := node.outputs.get("index") or node.inputs.get("index"):
         if index.data_type is not DataType.INT32:
             raise GraphError(f"its index must be int32, got {index!r}")
-        op = replace(op, generate_index=True)
+        op = replace(op, generate_index=True) if isinstance(op, Pooling) else op
     usual = PaddingMode.ZERO_PAD if op.pads_with_zero else PaddingMode.NEG_INF_PAD
     return replace(node, op=replace(op, padding_mode=op.padding_mode or usual))
