@@ -68,7 +68,7 @@ constexpr int PASSES = {passes};
 struct Totals {{
 {members}
   template <int PASS>
-  DEVICE void complete() {{
+  DEVICE void complete(int team = TEAM) {{
 {completions}  }}
 }};
 
@@ -114,7 +114,9 @@ def write_reducing_expression(
     totals = _TOTALS.format(
         passes=max(passes.values()) + 1,
         members=_lines([f"Total<{value_type(t.data_type)}, {t.combine.value}> {writer.names[t]};" for t in passes], 2),
-        completions=_lines([f"if constexpr (PASS == {n}) {writer.names[t]}.complete();" for t, n in passes.items()], 4),
+        completions=_lines(
+            [f"if constexpr (PASS == {n}) {writer.names[t]}.complete(team);" for t, n in passes.items()], 4
+        ),
     )
     for total, number in passes.items():
         term = writer.operand(total.operand, total.data_type)

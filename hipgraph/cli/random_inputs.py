@@ -37,6 +37,9 @@ def _draw(tensor: Tensor, role: Role, generator: np.random.Generator) -> NDArray
     low, high = (min(max(end, least), most) for end in role.integers)
     if role.distinct and tensor.element_count <= high - low + 1:
         return low + generator.choice(high - low + 1, tensor.dims, replace=False)
+    if role.ascending:
+        rest = np.sort(generator.integers(low, high, tensor.element_count - 1, endpoint=True))
+        return np.append(low, rest).reshape(tensor.dims)
     return generator.integers(low, high, tensor.dims, endpoint=True)
 
 

@@ -64,9 +64,11 @@ def read_safetensors(path: Path) -> dict[str, Mapping[str, Any]]:
         raise FormatError(f"{str(path)!r} is not a whole safetensors file: {error}") from None
 
 
-def array_for(tensor: Tensor, entry: Mapping[str, Any] | NDArray[Any]) -> NDArray[Any]:
+def array_for(tensor: Tensor, entry: Any) -> Any:
     """An entry of either kind of file. A .npy file does not name the types of `ml_dtypes`, so they are the tensor's."""
     array = as_array(entry) if isinstance(entry, Mapping) else entry
+    if not isinstance(array, np.ndarray):  # a runtime scalar's number, checked already
+        return array
     if array.dtype == _UNNAMED_BYTE and (tensor.data_type.is_minifloat or tensor.data_type.is_packed):
         return array.view(tensor.data_type.numpy)
     if array.dtype == np.uint8 and tensor.data_type.is_packed:
