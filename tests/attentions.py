@@ -13,6 +13,7 @@ from hipgraph import agreement
 from hipgraph.data_types import DataType
 
 BF16, F16, F32, F64 = DataType.BFLOAT16, DataType.HALF, DataType.FLOAT, DataType.DOUBLE
+E4M3, E5M2_FNUZ = DataType.FP8_E4M3, DataType.FP8_E5M2_FNUZ
 BHSD, BSHD, BHDS = (0, 1, 2, 3), (0, 2, 1, 3), (0, 1, 3, 2)
 IN_MEMORY = "keeps all its scores in memory"
 
@@ -38,24 +39,30 @@ class Attention:
     arrays: dict = field(default_factory=dict)
     """Options of `sdpa` that are tensors, each as a function from a random generator to its values."""
     options: dict = field(default_factory=dict)
+    groups: dict = field(default_factory=dict)
+    """The fields of `dropout` and of `fp8`, each as a number or as such a function."""
     merges_heads: bool = False
     explains: str = "attention loop"
     """What `explain` says of it."""
 
     def make(self):
         """The graph and its inputs."""
-        maker = _Maker(self)
+        maker = Maker(self)
+        maker.attend()
         return maker.graph, maker.inputs
 
 
-class _Maker:
+class Maker:
     def __init__(self, case):
         self.case, self.graph, self.inputs, self.numbers = case, hg.Graph(), [], np.random.default_rng(0)
-        g, options = self.graph, dict(case.options)
+        self.options = options = dict(case.options)
         for name, lengths in (("seq_len_q", case.query_lengths), ("seq_len_kv", case.key_lengths)):
             if lengths:
                 options[name] = self.given(np.array(lengths, np.int32))
         options |= {name: self.given(values(self.numbers)) for name, values in case.arrays.items()}
+        for name, fields in case.groups.items():
+            values = {key: self.given(x(self.numbers)) if callable(x) else x for key, x in fields.items()}
+            options[name] = {"dropout": hg.Dropout, "fp8": hg.Fp8Scales}[name](**values)
         if case.page_rows:
             slots = -(-case.keys // case.page_rows)
             self.pages = self.numbers.permutation(case.batch * slots).reshape(case.batch, slots)
@@ -63,8 +70,12 @@ class _Maker:
             listed[-1, 0] = -1  # reads as zeros
             table = self.given(listed)
             options["paging"] = hg.Paging(table, table, case.keys)
-        results = g.sdpa(*map(self.operand, "qkv", case.heads, case.types), **options)
-        o, *statistics = results if options.get("stats") else [results]
+        self.operands = list(map(self.operand, "qkv", case.heads, case.types))
+
+    def attend(self):
+        case, g = self.case, self.graph
+        results = g.sdpa(*self.operands, **self.options)
+        o, *statistics = results if isinstance(results, tuple) else [results]
         if case.merges_heads:
             o = g.reshape(g.permute(o, BSHD), (case.batch, case.queries, -1))
             o = g.relu(o + self.given(self.numbers.standard_normal(o.dims[-1], np.float32)))
@@ -136,6 +147,14 @@ def _block_mask(_):
     return np.array([0b01, 0b11, 0b10, 0b00], np.uint8).reshape(1, 2, 2, 1)
 
 
+def _number(value, dtype):
+    return lambda _: np.full((1, 1, 1, 1), value, dtype)
+
+
+DRAWN = {"dropout": {"probability": 0.3, "seed": 2**63 + 9, "offset": _number(2**33 + 1, np.int64)}}
+MASKED = {"dropout": {"mask": lambda numbers: numbers.random((70, 150)) < 0.7, "scale": _number(1.5, np.float32)}}
+_SCALES = {"descale_q": 0.5, "descale_k": _number(1.5, np.float32), "descale_v": 0.25, "scale_o": 16}
+_ROUNDED = {"fp8": {**_SCALES, "scale_s": _number(500, np.float32), "descale_s": 0.002}, **DRAWN}
 _TOP_LEFT, _BOTTOM_RIGHT = {"causal": "top_left"}, {"causal": "bottom_right"}
 _LENGTHS = {"batch": 3, "query_lengths": (70, 33, 99), "key_lengths": (131, 200, 0)}
 _DECODE = Attention(2, (4, 1, 1), 1, 800, 128, key_lengths=(800, 77), explains="4 heads in a tile, keys split 3 ways")
@@ -186,9 +205,19 @@ ATTENTIONS = {
         options={**_BOTTOM_RIGHT, "alibi": True, "stats": True},
     ),
     "decode_nothing": replace(_DECODE, key_lengths=(0, -4), options={"stats": True}),
+    "all_statistics": replace(_EVERY_OPTION, options={**_EVERY_OPTION.options, "stats": "all"}),
+    "dropout": Attention(batch=2, queries=71, keys=151, groups=DRAWN, options={**_BOTTOM_RIGHT, "rng_dump": True}),
+    "dropout_lengths": Attention(**_LENGTHS, types=(F32,) * 3, groups=DRAWN),
+    "dropout_mask": Attention(types=(F16,) * 3, groups=MASKED),
+    "dropout_decode": replace(_DECODE, queries=3, groups=DRAWN),
+    "fp8": Attention(types=(E4M3,) * 3, groups={"fp8": _SCALES}, options={"amax": True, "data_type": E4M3}),
+    "fp8_cache": replace(_DECODE, types=(F16, E5M2_FNUZ, E5M2_FNUZ), page_rows=16, groups={"fp8": _SCALES}),
+    "fp8_weights": replace(_EVERY_OPTION, types=(E4M3,) * 3, groups=_ROUNDED, explains="over the keys twice"),
     "block_mask": Attention(queries=130, arrays={"block_mask": _block_mask}, explains=IN_MEMORY),
-    "all_statistics": replace(
+    "head_size_300_fp8": replace(_SMALL, head_size=300, types=(E4M3,) * 3, groups=_ROUNDED, options={"amax": True}),
+    "head_size_300_every_option": replace(
         _SMALL,
+        head_size=300,
         heads=(6, 3, 2),
         arrays={"bias": _normal(6, 5, 30), "sinks": _normal(6)},
         options={**_BOTTOM_RIGHT, "window": 9, "alibi": True, "stats": "all"},

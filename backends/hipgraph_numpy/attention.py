@@ -1,47 +1,89 @@
 """Attention through BLAS, a block of rows at a time, so that memory is linear in the sequence."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from hipgraph.data_types import DataType
 from hipgraph.ops import Node, Sdpa
+from hipgraph.ops.attention_scores import AttentionOp
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.conversion import Array, convert
 from hipgraph_numpy.matmul import product
-from hipgraph_numpy.sequences import Sequences
+from hipgraph_numpy.sequences import Block, Sequences
+
+
+class Scores:
+    """What attention and its gradients both compute. `arrays` is by port."""
+
+    def __init__(self, node: Node, arrays: Mapping[str, Array], arithmetic: DataType) -> None:
+        assert isinstance(node.op, AttentionOp)
+        self._op, self._arrays, self._arithmetic = node.op, arrays, arithmetic
+        self.sequences = Sequences(node, arrays)
+        self.q, self.k, self.v = map(self.padded, "qkv")
+        self.scale = self.number("scale", node.op.scale(node)) * self.number("descale_q") * self.number("descale_k")
+        self.has_dropout = node.op.has_dropout(node)
+        self._dropout_scale = self.number("dropout_scale", node.op.dropout_scale(node))
+
+    def padded(self, port: str) -> Array:
+        array = self._arrays[port]
+        return convert(self.sequences.padded(port, array[..., None] if array.ndim == 3 else array), self._arithmetic)
+
+    def number(self, port: str, otherwise: float | Tensor = 1.0) -> Any:
+        return self._arithmetic.numpy.type(self._arrays[port].item() if port in self._arrays else otherwise)
+
+    def logits(self, block: Block) -> Array:
+        scores = product(block.of_rows(self.q), block.of_keys(self.k).swapaxes(2, 3))
+        scores *= self.scale
+        if "attn_mask" in self._arrays:
+            scores += convert(block.of_scores(self._arrays["attn_mask"]), self._arithmetic)
+        if self._op.alibi_mask:
+            scores += self.sequences.alibi(block)
+        if (masked := self.sequences.masked(block)).any():
+            np.copyto(scores, -np.inf, where=masked)
+        return scores
+
+    def dropout(self, block: Block) -> Array:
+        """What it multiplies each probability by."""
+        if "dropout_mask" in self._arrays:
+            mask = convert(block.of_scores(self._arrays["dropout_mask"]), self._arithmetic)
+            return np.where(self.sequences.beyond_the_lengths(block), 0, mask * self._dropout_scale)
+        return np.asarray(self._dropout_scale * (self.sequences.drawn(block) if self._op.dropout_probability else 1))
 
 
 def attend(node: Node, arrays: Mapping[str, Array], arithmetic: DataType) -> dict[str, Array]:
     """`arrays` and the results are by port."""
-    op, sequences, dtype = node.op, Sequences(node, arrays), arithmetic.numpy
-    assert isinstance(op, Sdpa)
-    q, k, v = (convert(sequences.padded(port, arrays[port]), arithmetic) for port in "qkv")
-    scale = op.scale(node)
-    factor = dtype.type(arrays["scale"].item() if isinstance(scale, Tensor) else scale)
+    scores, dtype, weight_type = Scores(node, arrays, arithmetic), arithmetic.numpy, Sdpa.weight_type(node)
+    sequences, scale_s = scores.sequences, scores.number("scale_s")
     o, sums = np.zeros(sequences.sizes.of_result, dtype), np.zeros(sequences.sizes.of_statistics, dtype)
     sinks = np.broadcast_to(convert(arrays.get("sink_token", np.array(-np.inf)), arithmetic), sums.shape)
     maxima = sinks.copy()
 
     for block in sequences.blocks():
-        scores = product(block.of_rows(q), block.of_keys(k).swapaxes(2, 3))
-        scores *= factor
-        if "attn_mask" in arrays:
-            scores += convert(block.of_scores(arrays["attn_mask"]), arithmetic)
-        if op.alibi_mask:
-            scores += sequences.alibi(block)
-        if (masked := sequences.masked(block)).any():
-            np.copyto(scores, -np.inf, where=masked)
-        largest = block.of_rows(maxima)
-        np.maximum(largest, scores.max(axis=3, keepdims=True), out=largest)
-        scores -= origin(largest)
-        np.exp(scores, out=scores)
-        block.of_rows(sums)[...] = scores.sum(axis=3, keepdims=True)
-        block.of_rows(o)[...] = product(scores, block.of_keys(v))
+        weights, largest = scores.logits(block), block.of_rows(maxima)
+        np.maximum(largest, weights.max(axis=3, keepdims=True), out=largest)
+        weights -= origin(largest)
+        np.exp(weights, out=weights)
+        block.of_rows(sums)[...] = weights.sum(axis=3, keepdims=True)
+        if scores.has_dropout:
+            weights *= scores.dropout(block)
+        if weight_type:
+            weights = convert(convert(weights * scale_s, weight_type), arithmetic)
+        block.of_rows(o)[...] = product(weights, block.of_keys(scores.v))
 
     sums = np.where(sequences.live_rows, sums + np.exp(sinks - origin(maxima)), 0)
     maxima = np.where(sequences.live_rows, maxima, -np.inf)
-    results = {"o": np.where(sums == 0, 0, o / sums), "stats": maxima + np.log(sums), "max": maxima, "sum_exp": sums}
+    shares = np.where(sums == 0, 0, 1 / sums)
+    o = np.where(sums == 0, 0, o / sums)
+    o *= scores.number("descale_v") * scores.number("descale_s") * (1 if weight_type else scale_s)
+    results = {"stats": maxima + np.log(sums), "max": maxima, "sum_exp": sums}
+    for port, values in (("amax_s", shares), ("amax_o", o)):
+        if port in node.outputs:
+            results[port] = np.abs(values).max().reshape(node.outputs[port].dims)
+    if "rng_dump" in node.outputs:
+        results["rng_dump"] = sequences.all_drawn()
+    results["o"] = np.multiply(o, scores.number("scale_o"), out=o)
     return {port: sequences.stored(port, results[port]) for port in node.outputs}
 
 

@@ -1,11 +1,59 @@
-"""The gradients of attention."""
+"""The gradients of attention, in the same blocks as attention itself."""
 
 from collections.abc import Mapping
 
+import numpy as np
+
+from hipgraph import layout
 from hipgraph.data_types import DataType
 from hipgraph.ops import Node
-from hipgraph_numpy.conversion import Array
+from hipgraph_numpy.attention import Scores
+from hipgraph_numpy.conversion import Array, convert
+from hipgraph_numpy.matmul import product
 
 
 def attend_backward(node: Node, inputs: Mapping[str, Array], arithmetic: DataType) -> dict[str, Array]:
-    raise NotImplementedError
+    """`inputs` and the results are by port."""
+    scores = Scores(node, inputs, arithmetic)
+    sequences, do, stats = scores.sequences, scores.padded("do"), scores.padded("stats")
+    stats = np.where(sequences.live_rows & (stats != -np.inf), stats, np.inf)  # so that an empty row's p is 0
+    deltas = np.einsum("...i,...i", do, scores.padded("o"))[..., None]
+    results = {port: np.zeros(tensor.padded_dims, arithmetic.numpy) for port, tensor in node.outputs.items()}
+
+    for block in sequences.blocks():
+        p = scores.logits(block)
+        p -= block.of_rows(stats)
+        np.exp(p, out=p)
+        ds, kept = product(block.of_rows(do), block.of_keys(scores.v).swapaxes(2, 3)), p
+        if scores.has_dropout:
+            factors = scores.dropout(block)
+            ds *= factors
+            kept = p * factors
+        ds -= block.of_rows(deltas)
+        ds *= p
+        block.of_rows(results["dq"])[...] = product(ds, block.of_keys(scores.k))
+        for port, weights, rows in (("dk", ds, scores.q), ("dv", kept, do)):
+            total = block.of_keys(results[port])
+            total += product(stacked(weights, total).swapaxes(2, 3), stacked(block.of_rows(rows), total))
+        if "dbias" in results:
+            total = block.of_scores(results["dbias"])
+            total += summed_to(ds, total.shape)
+
+    for port in ("dq", "dk", "dv"):
+        results[port] = np.where(sequences.real_rows(port), results[port] * (1 if port == "dv" else scores.scale), 0)
+    if "dsink_token" in results:
+        sinks = convert(inputs["sink_token"], arithmetic)
+        results["dsink_token"] = -summed_to(np.exp(sinks - stats) * deltas, sinks.shape)
+    if "rng_dump" in results:
+        results["rng_dump"] = sequences.all_drawn()
+    return {port: sequences.stored(port, result) for port, result in results.items()}
+
+
+def stacked(rows: Array, keys: Array) -> Array:
+    """The query heads that share a head of `keys`, as one matrix. A product along its rows then sums over them."""
+    return rows.reshape(*keys.shape[:2], -1, rows.shape[3])
+
+
+def summed_to(array: Array, dims: tuple[int, ...]) -> Array:
+    axes = tuple(axis for axis, dim in enumerate(layout.with_rank(dims, array.ndim)) if dim == 1)
+    return np.asarray(array.sum(axes, keepdims=True))

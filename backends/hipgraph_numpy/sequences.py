@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from hipgraph import layout
-from hipgraph.ops import Node, Sdpa
+from hipgraph.ops import Node
 from hipgraph.ops.attention import MASK_TILE
+from hipgraph.ops.attention_scores import KEY_PORTS, AttentionOp
 from hipgraph_numpy.conversion import Array
+from hipgraph_numpy.philox import philox
 
 _MOST_SCORES = 1 << 19
 _FEWEST_ROWS = 32  # below this, BLAS spends its time reading the keys
@@ -44,27 +46,28 @@ class Sequences:
     """All that an attention node's integer inputs decide. `arrays` is by port."""
 
     def __init__(self, node: Node, arrays: Mapping[str, Array]) -> None:
-        assert isinstance(node.op, Sdpa)
+        assert isinstance(node.op, AttentionOp)
         self._node, self._arrays = node, arrays
         self.sizes, self._band = node.op.sizes(node), node.op.band
+        self._threshold = node.op.dropout_threshold
         self._query_counts = self._lengths("seq_len_q", self.sizes.queries)
         self._key_counts = self._lengths("seq_len_kv", self.sizes.keys)
         self._shifts = (self._key_counts - self._query_counts) * self._band.is_bottom_right
         self.live_rows = _along(2, slice(0, self.sizes.queries)) < self._query_counts
         """[B, 1, Sq, 1]"""
 
+    def real_rows(self, port: str) -> Array:
+        """Whether each row of a tensor is within its sequence's length."""
+        return _along(2, slice(0, self.sizes.keys)) < self._key_counts if port in KEY_PORTS else self.live_rows
+
     def padded(self, port: str, array: Array) -> Array:
-        """q, k or v as [B, H, S, D], with zeros beyond each sequence's length."""
-        counts, length = (
-            (self._query_counts, self.sizes.queries) if port == "q" else (self._key_counts, self.sizes.keys)
-        )
-        rows = _along(2, slice(0, length))
-        is_real = rows < counts
+        """An input as [B, H, S, D], with zeros beyond each sequence's length."""
+        is_real = self.real_rows(port)
         if self._node.inputs[port].ragged:
             places, is_inside = self._places(port, len(array))
             array, is_real = array[np.where(is_inside, places, 0)], is_real & is_inside
         elif f"page_table_{port}" in self._arrays:
-            slots, rows_in_page = np.divmod(rows.ravel(), array.shape[2])
+            slots, rows_in_page = np.divmod(np.arange(self.sizes.keys), array.shape[2])
             pages = self._arrays[f"page_table_{port}"][:, 0, slots, 0]
             is_inside = (pages >= 0) & (pages < len(array))
             array = array[np.where(is_inside, pages, 0), :, rows_in_page].transpose(0, 2, 1, 3)
@@ -78,7 +81,7 @@ class Sequences:
             return padded
         flat = np.zeros(tensor.dims, padded.dtype)
         places, is_inside = self._places(port, len(flat))
-        is_written = is_inside & self.live_rows
+        is_written = is_inside & self.real_rows(port)
         flat[places[is_written]] = padded[is_written]
         return flat
 
@@ -94,10 +97,15 @@ class Sequences:
             if reach.start < reach.stop:
                 yield Block(batches, run, rows, reach, heads)
 
+    def beyond_the_lengths(self, block: Block) -> Array:
+        return np.asarray(
+            (_along(3, block.keys) >= self._key_counts[block.batches]) | ~self.live_rows[block.batches, :, block.rows]
+        )
+
     def masked(self, block: Block) -> Array:
         """Whether each score is masked. It broadcasts to the block."""
         keys, (left, right) = _along(3, block.keys), self._bounds()
-        masked = keys >= self._key_counts[block.batches]
+        masked = self.beyond_the_lengths(block)
         if left is not None:
             masked = masked | (keys <= self._diagonal(block) - left)
         if right is not None:
@@ -107,8 +115,24 @@ class Sequences:
             masked = masked | (bits[:, :, _along(2, block.rows)[0, 0] // MASK_TILE, keys[0, 0] // MASK_TILE] == 0)
         return masked
 
+    def drawn(self, block: Block) -> Array:
+        """Whether dropout keeps each score. One draw serves a square of two queries by two keys."""
+        rows, keys = (slice(part.start // 2, -(-part.stop // 2)) for part in (block.rows, block.keys))
+        planes = _along(0, block.batches) * self.sizes.query_heads + _along(1, block.heads)
+        squares = (planes * -(-self.sizes.queries // 2) + _along(2, rows)) * -(-self.sizes.keys // 2) + _along(3, keys)
+        words = philox(self._arrays["seed"].item(), self._arrays["offset"].item(), squares)
+        kept = np.empty((*planes.shape[:2], 2 * squares.shape[2], 2 * squares.shape[3]), np.bool_)
+        for number, word in enumerate(words):
+            kept[:, :, number // 2 :: 2, number % 2 :: 2] = word >= self._threshold
+        cut = (slice(part.start % 2, part.start % 2 + part.stop - part.start) for part in (block.rows, block.keys))
+        return kept[:, :, *cut]
+
+    def all_drawn(self) -> Array:
+        batches, heads, rows, keys = (slice(0, dim) for dim in self.sizes.of_scores)
+        return self.drawn(Block(batches, heads, rows, keys, self.sizes.query_heads))
+
     def alibi(self, block: Block) -> Array:
-        slopes = np.reshape(Sdpa.alibi_slopes(self.sizes.query_heads)[block.heads], (-1, 1, 1))
+        slopes = np.reshape(AttentionOp.alibi_slopes(self.sizes.query_heads)[block.heads], (-1, 1, 1))
         return np.asarray(slopes * (_along(3, block.keys) - self._diagonal(block)))
 
     def _diagonal(self, block: Block) -> Array:

@@ -2,56 +2,34 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Literal, Unpack, overload
 
 from hipgraph import layout
 from hipgraph.building import arguments
-from hipgraph.building.operations import NodeOptions, node_options
+from hipgraph.building.attention_options import (
+    Dropout,
+    Fp8Scales,
+    Paging,
+    ScoreOptions,
+    SdpaOptions,
+    check_diagonal_is_clear,
+    group,
+    scale_value,
+    score_attributes,
+)
+from hipgraph.building.operations import node_options
 from hipgraph.building.shorthands import Shorthands
-from hipgraph.data_types import DataType, DataTypeLike, as_number, round_number
+from hipgraph.data_types import DataType, DataTypeLike, as_number
 from hipgraph.errors import GraphError
+from hipgraph.layout import Dims
 from hipgraph.ops import Node, PointwiseMode, Sdpa
-from hipgraph.ops.attention import STATISTICS, DiagonalAlignment, check_offsets
+from hipgraph.ops.attention import AMAXES, FP8_SCALES, STATISTICS
+from hipgraph.ops.attention_scores import check_offsets
 from hipgraph.ops.node import node_label
 from hipgraph.tensor import Ragged, Tensor
 
-Alignment = Literal["top_left", "bottom_right"]
-
 _LARGEST_COUNT = (1 << 31) - 128  # the largest int32 that a float32 parameter holds
-
-
-@dataclass(frozen=True)
-class Window:
-    """Each query keeps `left` keys up to and including its diagonal's, and `right` after it. None is all of them."""
-
-    left: int | None = None
-    right: int | None = None
-    alignment: Alignment | None = None
-    """Which corner of the scores the diagonal touches, if `causal` does not say and the lengths differ."""
-
-
-@dataclass(frozen=True)
-class Paging:
-    """Makes k, v or both a pool [pages, heads, page size, head size]. A table is [B, pages of a sequence]."""
-
-    k_table: Tensor | None = None
-    v_table: Tensor | None = None
-    max_seq_len_kv: int | None = None
-    """The most keys in a sequence, if fewer than the tables can list."""
-
-
-class SdpaOptions(NodeOptions, total=False):
-    scale: float | Tensor | None
-    causal: bool | Alignment
-    window: int | Window | None
-    bias: Tensor | None
-    seq_len_q: Tensor | None
-    seq_len_kv: Tensor | None
-    paging: Paging | None
-    alibi: bool
-    sinks: Tensor | None
-    block_mask: Tensor | None
 
 
 class Attention(Shorthands):
@@ -81,13 +59,24 @@ class Attention(Shorthands):
             return draft.add_tensor(declared, (ragged.capacity,), (1,), name=name, uid=uid, ragged=ragged)
 
     @overload
+    def sdpa(self, q: Tensor, k: Tensor, v: Tensor, **options: Unpack[SdpaOptions]) -> Tensor: ...
+
+    @overload
     def sdpa(
-        self, q: Tensor, k: Tensor, v: Tensor, *, stats: Literal[False] = False, **options: Unpack[SdpaOptions]
+        self, q: Tensor, k: Tensor, v: Tensor, *, stats: Literal[False], **options: Unpack[SdpaOptions]
     ) -> Tensor: ...
 
     @overload
     def sdpa(
-        self, q: Tensor, k: Tensor, v: Tensor, *, stats: Literal[True, "all"], **options: Unpack[SdpaOptions]
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        stats: Literal[True, "all"] = ...,
+        rng_dump: bool = ...,
+        amax: bool = ...,
+        **options: Unpack[SdpaOptions],
     ) -> tuple[Tensor, ...]: ...
 
     def sdpa(
@@ -97,6 +86,8 @@ class Attention(Shorthands):
         v: Tensor,
         *,
         stats: bool | Literal["all"] = False,
+        rng_dump: bool = False,
+        amax: bool = False,
         **options: Unpack[SdpaOptions],
     ) -> Tensor | tuple[Tensor, ...]:
         """Attention of q [B, Hq, Sq, D] over k [B, Hk, Skv, D] and v [B, Hv, Skv, Dv]. Hk and Hv divide Hq.
@@ -107,42 +98,53 @@ class Attention(Shorthands):
         - `bias` is added to the scaled scores. A boolean one keeps where true.
         - `seq_len_q` and `seq_len_kv` are integers, [B]. `sinks` is [Hq]: one more logit in each row.
         - `stats=True` gives (o, log-sum-exp), and "all" adds each row's maximum and sum of exponentials.
+        - After those, `rng_dump` adds the mask that `dropout` drew, and `amax` the largest probability and |o|.
         """
-        draft, types = self._draft, self._draft.types
+        draft = self._draft
         with draft.step(node_label("sdpa", options.get("name"))):
             if not isinstance(stats, int | str) or stats not in (False, True, "all"):
                 raise GraphError(f"stats must be False, True or 'all', got {stats!r}")
-            for port, tensor in zip("qkv", (q, k, v), strict=True):
-                Sdpa.check_operand(port, draft.own(tensor))
-            natural = types.natural_of(q)
-            inputs = {
-                port: self._matrix_operand(x, other, len(x.dims))
-                for port, x, other in (("q", q, k), ("k", k, q), ("v", v, q))
-            }
-            compute = self._compute(options, list(inputs.values()), has_integer_form=False)
-            inputs |= self._optional_inputs(inputs, options)
-            if compute is DataType.DOUBLE and "scale" not in inputs:  # the attribute holds only float32
-                inputs["scale"] = draft.add_tensor(compute, (1,), (1,), value=_scale(options, q, compute))
-            op = _sdpa_op(inputs, options, wants_stats=bool(stats))
+            inputs, compute = self._score_inputs(q, k, v, options)
+            inputs |= self._forward_inputs(inputs, compute, options)
+            most_keys = group(options.get("paging"), Paging, "paging").max_seq_len_kv
+            op = replace(
+                score_attributes(inputs, options),
+                max_seq_len_kv=None if most_keys is None else arguments.integer(most_keys, "max_seq_len_kv"),
+                generate_stats=bool(stats) or None,
+            )
 
-            batch, heads, queries, _ = q.padded_dims
-            dims = (batch, heads, queries, v.padded_dims[3])
+            dims = (*q.padded_dims[:3], v.padded_dims[3])
             strides = layout.dense_like(dims, q.ragged.strides if q.ragged else q.strides)
+            natural = draft.types.natural_result(compute, [q])
             outputs = {"o": self._result(dims, strides, compute, natural, node_options(options, SdpaOptions))}
-            exact = DataType.DOUBLE if compute is DataType.DOUBLE else DataType.FLOAT
             for port in STATISTICS[: {False: 0, True: 1, "all": 3}[stats]]:
-                row = (*dims[:3], 1)
-                outputs[port] = draft.add_tensor(exact, row, layout.row_major(row), is_virtual=True)
-            node = Node(op, inputs, outputs, compute, outputs["o"].name)
-            _check_diagonal_is_clear(op, node, options)
-            draft.record(node)
-            return tuple(outputs.values()) if stats else outputs["o"]
+                outputs[port] = self._statistic((*dims[:3], 1), compute)
+            sizes = op.sizes(Node(op, inputs, outputs, compute, outputs["o"].name))
+            check_diagonal_is_clear(op, sizes, options)
+            if arguments.flag(rng_dump, "rng_dump"):
+                outputs["rng_dump"] = self._statistic(sizes.of_scores, DataType.FLOAT)
+            if arguments.flag(amax, "amax"):
+                outputs |= {port: self._statistic((1, 1, 1, 1), compute) for port in AMAXES}
+            draft.record(Node(op, inputs, outputs, compute, outputs["o"].name))
+            return tuple(outputs.values()) if len(outputs) > 1 else outputs["o"]
 
-    def _optional_inputs(self, operands: dict[str, Tensor], options: SdpaOptions) -> dict[str, Tensor]:
+    def _statistic(self, dims: Dims, compute: DataType) -> Tensor:
+        exact = DataType.DOUBLE if compute is DataType.DOUBLE else DataType.FLOAT
+        return self._draft.add_tensor(exact, dims, layout.row_major(dims), is_virtual=True)
+
+    def _score_inputs(
+        self, q: Tensor, k: Tensor, v: Tensor, options: ScoreOptions
+    ) -> tuple[dict[str, Tensor], DataType]:
+        """The inputs that attention and its gradients share, by port, and the compute type."""
         draft = self._draft
-        batch, heads = operands["q"].padded_dims[:2]
-        paging = _paging(options)
-        inputs = {}
+        for port, tensor in zip("qkv", (q, k, v), strict=True):
+            Sdpa.check_operand(port, draft.own(tensor))
+        inputs = {
+            port: self._matrix_operand(x, other, len(x.dims))
+            for port, x, other in (("q", q, k), ("k", k, q), ("v", v, q))
+        }
+        compute = self._compute(options, list(inputs.values()), has_integer_form=False)
+        batch, heads = q.padded_dims[:2]
         shaped = {
             "seq_len_q": (self._as_int32(options.get("seq_len_q")), (batch, 1, 1, 1)),
             "seq_len_kv": (self._as_int32(options.get("seq_len_kv")), (batch, 1, 1, 1)),
@@ -151,20 +153,45 @@ class Attention(Shorthands):
         for port, (tensor, dims) in shaped.items():
             if tensor is not None:
                 inputs[port] = self.reshape(tensor, dims) if draft.own(tensor).dims == (math.prod(dims),) else tensor
+        if (bias := options.get("bias")) is not None:
+            if draft.own(bias).data_type is DataType.BOOLEAN:
+                narrow = inputs["q"].data_type
+                bias = self.pointwise(0.0, -math.inf, bias, mode=PointwiseMode.BINARY_SELECT, data_type=narrow)
+            inputs["attn_mask"] = bias
+        if isinstance(scale := options.get("scale"), Tensor):
+            inputs["scale"] = draft.own(scale)
+        elif compute is DataType.DOUBLE:  # the attribute holds only float32
+            inputs["scale"] = self._constant(scale_value(options, q, compute), compute)
+        return inputs | self._dropout_inputs(group(options.get("dropout"), Dropout, "dropout"), compute), compute
+
+    def _dropout_inputs(self, dropout: Dropout, compute: DataType) -> dict[str, Tensor]:
+        inputs = {}
+        if dropout.seed is not None:
+            inputs = {
+                "seed": self._random_word(dropout.seed, "seed"),
+                "offset": self._random_word(dropout.offset, "offset"),
+            }
+        elif dropout.probability:
+            raise GraphError("dropout needs a seed: write hipgraph.Dropout(probability, seed)")
+        if dropout.mask is not None:
+            inputs["dropout_mask"] = self._draft.own(dropout.mask)
+        if dropout.scale is not None:
+            inputs["dropout_scale"] = self._factor(dropout.scale, "the dropout scale", compute)
+        return inputs
+
+    def _forward_inputs(self, shared: dict[str, Tensor], compute: DataType, options: SdpaOptions) -> dict[str, Tensor]:
+        draft, inputs = self._draft, {}
+        paging, scales = group(options.get("paging"), Paging, "paging"), group(options.get("fp8"), Fp8Scales, "fp8")
         for port, given in (("page_table_k", paging.k_table), ("page_table_v", paging.v_table)):
             if (table := self._as_int32(given)) is not None:
                 is_plain = len(draft.own(table).dims) == 2
                 inputs[port] = self.reshape(table, (table.dims[0], 1, table.dims[1], 1)) if is_plain else table
-        if (bias := options.get("bias")) is not None:
-            if draft.own(bias).data_type is DataType.BOOLEAN:
-                narrow = operands["q"].data_type
-                bias = self.pointwise(0.0, -math.inf, bias, mode=PointwiseMode.BINARY_SELECT, data_type=narrow)
-            inputs["attn_mask"] = bias
         if (block_mask := options.get("block_mask")) is not None:
             inputs["block_mask"] = draft.own(block_mask)
-        if isinstance(scale := options.get("scale"), Tensor):
-            inputs["scale"] = draft.own(scale)
-        for port, tensor in operands.items():
+        for port in FP8_SCALES:
+            if (factor := getattr(scales, port)) is not None:
+                inputs[port] = self._factor(factor, port, compute)
+        for port, tensor in shared.items():
             if tensor.ragged:
                 uid = tensor.ragged.offsets_uid
                 inputs[f"{port}_offsets"] = next(
@@ -172,75 +199,24 @@ class Attention(Shorthands):
                 )
         return inputs
 
+    def _factor(self, given: float | Tensor, what: str, compute: DataType) -> Tensor:
+        if isinstance(given, Tensor):
+            return self._draft.own(given)
+        if (number := as_number(given)) is None:
+            raise GraphError(f"{what} must be a number or a one-element tensor, got {given!r}")
+        return self._constant(number, DataType.DOUBLE if compute is DataType.DOUBLE else DataType.FLOAT)
+
+    def _random_word(self, given: int | Tensor, what: str) -> Tensor:
+        """A seed or an offset. Only its 64 bits matter, so it may be signed or not."""
+        if isinstance(given, Tensor):
+            return self._draft.own(given)
+        number = arguments.integer(given, f"a dropout {what} that is not a tensor")
+        if not -(1 << 63) <= number < 1 << 64:
+            raise GraphError(f"the dropout {what} must fit in 64 bits, got {number}")
+        return self._constant(number - (1 << 64) * (number >= 1 << 63), DataType.INT64)
+
     def _as_int32(self, counts: Tensor | None) -> Tensor | None:
         """hipDNN's lengths and page numbers are int32. One that is out of range must stay so, and not wrap."""
         if counts is None or self._draft.own(counts).data_type is DataType.INT32 or not counts.data_type.is_integer:
             return counts
         return self.clamp(counts, -1, _LARGEST_COUNT, data_type=DataType.INT32)
-
-
-def _sdpa_op(inputs: dict[str, Tensor], options: SdpaOptions, *, wants_stats: bool) -> Sdpa:
-    alignment, window, causal = _alignment(options), _window(options), options.get("causal", False)
-    if causal and window.right:
-        raise GraphError(f"causal attention keeps no key after the diagonal, but the window has right={window.right}")
-    most_keys = _paging(options).max_seq_len_kv
-    return Sdpa(
-        attn_scale_value=None if "scale" in inputs else _scale(options, inputs["q"], DataType.FLOAT),
-        left_bound=_bound(window.left, "left", least=1),
-        right_bound=0 if causal else _bound(window.right, "right", least=0),
-        diagonal_alignment=alignment or DiagonalAlignment.TOP_LEFT,
-        alibi_mask=arguments.flag(options.get("alibi", False), "alibi"),
-        max_seq_len_kv=None if most_keys is None else arguments.integer(most_keys, "max_seq_len_kv"),
-        padding_mask="seq_len_q" in inputs or "seq_len_kv" in inputs,
-        generate_stats=wants_stats or None,
-    )
-
-
-def _scale(options: SdpaOptions, q: Tensor, data_type: DataType) -> float:
-    scale = options.get("scale")
-    number = 1 / math.sqrt(q.padded_dims[3]) if scale is None else as_number(scale)
-    if number is None:
-        raise GraphError(f"scale must be a number or a one-element tensor, got {scale!r}")
-    return round_number(number, data_type)
-
-
-def _paging(options: SdpaOptions) -> Paging:
-    paging = options.get("paging")
-    if not isinstance(paging, Paging | None):
-        raise GraphError(f"paging must be a hipgraph.Paging, got {paging!r}")
-    return paging or Paging()
-
-
-def _window(options: SdpaOptions) -> Window:
-    window = options.get("window")
-    if isinstance(window, Window | None):
-        return window or Window()
-    return Window(left=arguments.integer(window, "a window that is not a hipgraph.Window"))
-
-
-def _bound(value: int | None, side: str, least: int) -> int | None:
-    if value is not None and arguments.integer(value, f"the window's {side}") < least:
-        raise GraphError(f"the window's {side} must be at least {least}, or None for no bound, got {value}")
-    return None if value is None else int(value)
-
-
-def _alignment(options: SdpaOptions) -> DiagonalAlignment | None:
-    causal, by_name = options.get("causal", False), {str(each): each for each in DiagonalAlignment}
-    named = [name for name in (causal, _window(options).alignment) if not isinstance(name, bool | None)]
-    for name in named:
-        if not isinstance(name, str) or name not in by_name:
-            raise GraphError(f"the diagonal is aligned 'top_left' or 'bottom_right', got {name!r}")
-    if len(set(named)) > 1:
-        raise GraphError(f"causal is {named[0]!r}, but the window is aligned {named[1]!r}")
-    return by_name[named[0]] if named else None
-
-
-def _check_diagonal_is_clear(op: Sdpa, node: Node, options: SdpaOptions) -> None:
-    """Libraries disagree on the default, and the wrong one gives plausible numbers."""
-    sizes, (left, right, _) = op.sizes(node), op.band
-    if (left, right) != (None, None) and sizes.queries != sizes.keys and _alignment(options) is None:
-        fix = "causal=" if options.get("causal") else "Window(alignment=)"
-        raise GraphError(
-            f"with {sizes.queries} queries and {sizes.keys} keys, say where the diagonal is: give {fix} "
-            "'bottom_right' if the queries are the last tokens, as with a KV cache, or else 'top_left'"
-        )

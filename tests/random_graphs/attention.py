@@ -9,7 +9,8 @@ import numpy as np
 import hipgraph as hg
 from hipgraph import DataType, Tensor, layout
 from hipgraph import PointwiseMode as Mode
-from hipgraph.ops.attention import MASK_TILE, Sizes
+from hipgraph.ops.attention import MASK_TILE
+from hipgraph.ops.attention_scores import Sizes
 from tests.random_graphs.arrays import FLOATS, Value
 from tests.random_graphs.cases import Storage
 from tests.random_graphs.generator import Generator

@@ -1,21 +1,24 @@
 """Lowering attention: to what the flash loops run, or for the rarest options to primitives."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
-from hipgraph.data_types import DataType
+from hipgraph import layout
 from hipgraph.ops import Node, Sdpa
+from hipgraph.ops.attention import AMAXES, FP8_SCALES, STATISTICS
 from hipgraph.tensor import Tensor
 from hipgraph_hip.lowering import attention_primitives
-from hipgraph_hip.lowering.attention_primitives import ragged_positions, shift_for
-from hipgraph_hip.lowering.attention_shape import MOST_HEAD_SIZE, SplitSdpa, folded_heads
+from hipgraph_hip.lowering.attention_primitives import drawn, number, shift_for, with_ragged_results
+from hipgraph_hip.lowering.attention_shape import MOST_HEAD_SIZE, RoundingSdpa, SplitSdpa, folded_heads
 from hipgraph_hip.lowering.expansion import Expansion
-from hipgraph_hip.lowering.primitives import Combine, Put
+from hipgraph_hip.lowering.primitives import Combine
 from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.target import Target
 
 # Keys are split when the rows are too few to fill the GPU, and a share of the keys is still worth a block.
 _ROWS_PER_BLOCK = 64
 _LEAST_KEYS_PER_PART = 256
+_LEAST_KEYS_PER_QUERY = 4
+"""A prompt is never split, or each of its lengths could need another kernel."""
 _DECODING_BLOCKS_PER_PROCESSOR = 3
 """Decoding waits for memory. Without a copy engine, it takes several blocks to keep a processor's loads going."""
 
@@ -23,11 +26,15 @@ _DECODING_BLOCKS_PER_PROCESSOR = 3
 def attention(g: Expansion, node: Node) -> dict[str, Tensor] | None:
     assert isinstance(node.op, Sdpa)
     if any(tensor.ragged for tensor in node.outputs.values()):
-        return _with_ragged_results(g, node, node.op)
+        return with_ragged_results(g, node)
+    if _scales_around(node) or node.outputs.keys() & {"rng_dump", *AMAXES}:
+        return _with_work_around(g, node, node.op)
     if obstacle := _why_not_flash(node, node.op):
         g.note = f"attention keeps all its scores in memory, because the flash loop {obstacle}"
         return attention_primitives.attention(g, node, node.op)
-    parts = _parts(node, node.op, g.target)
+    if Sdpa.weight_type(node):
+        return _in_two_passes(g, node, node.op)
+    parts = 1 if node.outputs.keys() & {"max", "sum_exp"} else _parts(node, node.op, g.target)
     return _split(g, node, node.op, parts) if parts > 1 else None
 
 
@@ -35,8 +42,6 @@ def _why_not_flash(node: Node, op: Sdpa) -> str | None:
     sizes = op.sizes(node)
     if "block_mask" in node.inputs:
         return "takes no block mask"
-    if node.outputs.keys() & {"max", "sum_exp"}:
-        return "gives no statistic but the log-sum-exp"
     if max(sizes.head_size, sizes.value_size) > MOST_HEAD_SIZE:
         return f"takes head sizes up to {MOST_HEAD_SIZE}"
     return None
@@ -46,6 +51,8 @@ def _parts(node: Node, op: Sdpa, target: Target) -> int:
     sizes, band = op.sizes(node), op.band
     fold, keys = folded_heads(sizes), sizes.keys
     row_blocks = ceil_div(sizes.queries * fold, _ROWS_PER_BLOCK)
+    if row_blocks > 1 and keys < _LEAST_KEYS_PER_QUERY * sizes.queries:
+        return 1
     if band.right is not None and not band.is_bottom_right:
         keys = min(keys, sizes.queries + band.right)
     if band.left is not None and (band.right is not None or band.is_bottom_right):
@@ -71,15 +78,45 @@ def _split(g: Expansion, node: Node, op: Sdpa, parts: int) -> dict[str, Tensor]:
     return {"o": merged, "stats": (shift + g.log(total))[..., :1]}
 
 
-def _with_ragged_results(g: Expansion, node: Node, op: Sdpa) -> dict[str, Tensor]:
-    """The results are computed padded, and their rows within the lengths are then put in place."""
-    g.note = "its ragged results pass through padded ones"
-    values = {port: g.result(tensor.data_type, tensor.padded_dims) for port, tensor in node.outputs.items()}
-    g.add_node(Node(op, node.inputs, dict(values), node.compute_data_type))
-    for port, tensor in node.outputs.items():
-        if tensor.ragged:
-            is_real = g.cmp_lt(g.counter(tensor.padded_dims[2], 2, 4), node.inputs["seq_len_q"])
-            positions = g.where(is_real, ragged_positions(g, node, port), g.full((1,), -1, data_type=DataType.INT64))
-            operands = [g.full(tensor.dims, 0, data_type=tensor.data_type), positions, values[port]]
-            values[port] = g.primitive(Put(0), [g.reshape(each, (-1,)) for each in operands], tensor)
+def _scales_around(node: Node) -> list[str]:
+    """The fp8 scales that need no part in the loop."""
+    return [port for port in FP8_SCALES if port in node.inputs and not (port == "scale_s" and Sdpa.weight_type(node))]
+
+
+def _with_work_around(g: Expansion, node: Node, op: Sdpa) -> dict[str, Tensor]:
+    """Scales join the attention's own scale or its epilogue, and the other results follow from its plain ones."""
+    sizes, data_type = op.sizes(node), node.arithmetic_type
+    factors = {port: number(g, node, node.inputs[port]) for port in _scales_around(node)}
+    inputs = {port: tensor for port, tensor in node.inputs.items() if port not in factors}
+    for port in sorted(factors.keys() & {"descale_q", "descale_k"}):
+        inputs["scale"] = g.mul(number(g, node, inputs.get("scale", op.scale(node))), factors[port])
+    wanted = node.outputs.keys() | ({"sum_exp"} if "amax_s" in node.outputs else set())
+    values = {port: g.result(data_type, sizes.of_statistics) for port in STATISTICS if port in wanted}
+    values["o"] = o = g.result(data_type, sizes.of_result, layout.dense_like(sizes.of_result, node.result.strides))
+    plain = replace(op, attn_scale_value=None) if "scale" in inputs else op
+    g.add_node(Node(plain, inputs, dict(values), node.compute_data_type))
+
+    for port in sorted(factors.keys() & {"descale_v", "descale_s", "scale_s"}):
+        o *= factors[port]
+    values["o"] = o * factors["scale_o"] if "scale_o" in factors else o
+    if "amax_o" in node.outputs:
+        values["amax_o"] = g.reduce(g.abs(o), Combine.MAX, range(4))
+    if "amax_s" in node.outputs:
+        values["amax_s"] = g.reduce(g.where(values["sum_exp"], 1 / values["sum_exp"], 0), Combine.MAX, range(4))
+    if "rng_dump" in node.outputs:
+        values["rng_dump"] = drawn(g, node, op)
     return values
+
+
+def _in_two_passes(g: Expansion, node: Node, op: Sdpa) -> dict[str, Tensor]:
+    g.note = "it passes over the keys twice, because scale_s rounds the weights against each row's maximum"
+    sizes, data_type = op.sizes(node), node.arithmetic_type
+    largest = g.result(data_type, sizes.of_statistics)
+    inputs = {port: tensor for port, tensor in node.inputs.items() if port != "scale_s"}
+    outputs = {"o": g.result(node.inputs["v"].data_type, sizes.of_result), "max": largest}
+    g.add_node(
+        Node(replace(op, generate_stats=None, dropout_probability=None), inputs, outputs, node.compute_data_type)
+    )
+    rounding = RoundingSdpa(**{field.name: getattr(op, field.name) for field in fields(op)})
+    g.add_node(Node(rounding, {**node.inputs, "known_max": largest}, node.outputs, node.compute_data_type))
+    return dict(node.outputs)

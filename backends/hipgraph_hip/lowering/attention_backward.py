@@ -1,9 +1,122 @@
-"""Lowering the gradients of attention."""
+"""Lowering the gradients of attention: to a reduction and a flash kernel for each, or else to primitives."""
 
-from hipgraph.ops import Node
+import math
+from dataclasses import replace
+
+from hipgraph import layout
+from hipgraph.ops import Node, SdpaBackward
+from hipgraph.ops.attention_scores import SCORE_PORTS, DiagonalAlignment, Sizes
 from hipgraph.tensor import Tensor
+from hipgraph_hip.lowering.attention_primitives import (
+    drawn,
+    dropped,
+    masked_logits,
+    number,
+    padded,
+    real_rows,
+    with_ragged_results,
+    zero_padded,
+)
+from hipgraph_hip.lowering.attention_shape import MOST_HEAD_SIZE, GradientSdpa, element_type, sharing_heads
 from hipgraph_hip.lowering.expansion import Expansion
+from hipgraph_hip.lowering.primitives import Combine
+from hipgraph_hip.memory import ceil_div
+
+# A block sums over all the query heads that share its keys, unless that is a long walk and leaves processors idle.
+_KEYS_PER_BLOCK = 128
+_MOST_QUERIES_IN_A_SHORT_WALK = 2048
+
+_TRANSPOSED_PORTS = {"q": "k", "k": "q", "v": "do", "do": "v", "seq_len_q": "seq_len_kv", "seq_len_kv": "seq_len_q"}
 
 
 def attention_backward(g: Expansion, node: Node) -> dict[str, Tensor]:
-    raise NotImplementedError
+    op = node.op
+    assert isinstance(op, SdpaBackward)
+    if any(tensor.ragged for tensor in node.outputs.values()):
+        return with_ragged_results(g, node)
+    if ragged := {port: padded(g, node, op, port) for port, tensor in node.inputs.items() if tensor.ragged}:
+        g.note = "its ragged operands pass through padded ones"
+        node = replace(node, inputs={**node.inputs, **ragged})
+    sizes, data_type = op.sizes(node), node.arithmetic_type
+    log_sums = g.reshape(node.inputs["stats"], sizes.of_statistics)
+    deltas = g.cast(
+        g.reduce(g.mul(node.inputs["do"], node.inputs["o"], data_type=data_type), Combine.SUM, [3]), data_type
+    )
+
+    values = {}
+    is_flash = max(sizes.head_size, sizes.value_size) <= MOST_HEAD_SIZE
+    if "dbias" in node.outputs or not is_flash:
+        reason = "gives no dbias" if is_flash else f"takes head sizes up to {MOST_HEAD_SIZE}"
+        g.note = f"attention keeps all its scores in memory, because the flash loop {reason}"
+        values |= _by_primitives(g, node, op, log_sums, deltas)
+    if is_flash:
+        values |= {port: _by_flash(g, node, op, port, log_sums, deltas) for port in ("dq", "dk", "dv")}
+    for port in ("dq", "dk"):
+        values[port] *= number(g, node, op.scale(node))
+    if "dsink_token" in node.outputs:
+        terms = -g.exp(g.cast(node.inputs["sink_token"], data_type) - log_sums) * deltas
+        values["dsink_token"] = g.reduce(g.where(_has_keys(g, node, log_sums), terms, 0), Combine.SUM, [0, 2])
+    if "rng_dump" in node.outputs:
+        values["rng_dump"] = drawn(g, node, op)
+    return values
+
+
+def _by_flash(g: Expansion, node: Node, op: SdpaBackward, gradient: str, log_sums: Tensor, deltas: Tensor) -> Tensor:
+    sizes, (left, right, is_bottom_right), is_transposed = op.sizes(node), op.band, gradient != "dq"
+    inputs = {port: node.inputs[port] for port in ("q", "k", "v", "do", *SCORE_PORTS) if port in node.inputs}
+    inputs.pop("sink_token", None)
+    if is_transposed:
+        inputs = {_TRANSPOSED_PORTS.get(port, port): tensor for port, tensor in inputs.items()}
+        for port in sorted(inputs.keys() & {"attn_mask", "dropout_mask"}):
+            inputs[port] = g.reshape(inputs[port], layout.with_rank(inputs[port].dims, 4)).mT
+        left, right = None if right is None else right + 1, None if left is None else left - 1
+    inputs["log_sums"] = log_sums
+    if gradient == "dv":
+        del inputs["do"]
+    else:
+        inputs["deltas"] = deltas
+    flash = GradientSdpa(
+        attn_scale_value=op.attn_scale_value,
+        left_bound=left,
+        right_bound=right,
+        diagonal_alignment=DiagonalAlignment.BOTTOM_RIGHT if is_bottom_right else DiagonalAlignment.TOP_LEFT,
+        alibi_mask=op.alibi_mask,
+        dropout_probability=op.dropout_probability,
+        is_transposed=is_transposed,
+        element_type=element_type(node),
+    )
+    batch, heads, rows, size = node.outputs[gradient].dims
+    planes = sizes.query_heads // (_heads_per_plane(sizes, g.target.processors) if is_transposed else 1)
+    result = g.result(node.arithmetic_type, (batch, planes, rows, size))
+    g.add_node(Node(flash, inputs, {"o": result}, node.arithmetic_type))
+    if planes == heads:
+        return result
+    return g.reduce(g.reshape(result, (batch, heads, -1, rows, size)), Combine.SUM, [2])
+
+
+def _heads_per_plane(sizes: Sizes, processors: int) -> int:
+    sharing, blocks = sharing_heads(sizes), sizes.batch * sizes.query_heads * ceil_div(sizes.keys, _KEYS_PER_BLOCK)
+    most = max(1, _MOST_QUERIES_IN_A_SHORT_WALK // sizes.queries, blocks // processors)
+    return max(count for count in range(1, min(most, sharing) + 1) if sharing % count == 0)
+
+
+def _by_primitives(g: Expansion, node: Node, op: SdpaBackward, log_sums: Tensor, deltas: Tensor) -> dict[str, Tensor]:
+    data_type, has_keys = node.arithmetic_type, _has_keys(g, node, log_sums)
+    q, k, v, do = (zero_padded(g, node, op, port) for port in ("q", "k", "v", "do"))
+    p = g.exp(masked_logits(g, node, op) - g.where(has_keys, log_sums, math.inf), data_type=data_type)
+    dp = dropped(g, node, op, g.matmul(do, v.mT, data_type=data_type))
+    ds = g.mul(p, dp - g.where(has_keys, deltas, 0), data_type=data_type)
+    values = {"dq": g.matmul(ds, k, data_type=data_type)}
+    for port, weights, rows in (("dk", ds, q), ("dv", dropped(g, node, op, p), do)):
+        # Stacked as one matrix, the query heads that share a head are summed by the product itself.
+        left, right = (g.reshape(x, (*node.outputs[port].dims[:2], -1, x.dims[3])) for x in (weights, rows))
+        values[port] = g.matmul(left.mT, right, data_type=data_type)
+    values = {port: g.where(real_rows(g, node, port), value, 0) for port, value in values.items()}
+    if dbias := node.outputs.get("dbias"):
+        repeated = [axis for axis, dim in enumerate(layout.with_rank(dbias.dims, 4)) if dim == 1]
+        values["dbias"] = g.reduce(ds, Combine.SUM, repeated)
+    return values
+
+
+def _has_keys(g: Expansion, node: Node, log_sums: Tensor) -> Tensor:
+    return g.logical_and(real_rows(g, node, "q"), g.cmp_neq(log_sums, -math.inf))

@@ -5,33 +5,19 @@ import math
 from hipgraph.data_types import DataType
 from hipgraph.ops import Node, Sdpa
 from hipgraph.ops.attention import MASK_TILE
+from hipgraph.ops.attention_scores import AttentionOp, lengths_port
 from hipgraph.tensor import Tensor
+from hipgraph_hip.lowering.attention_shape import RandomWord
 from hipgraph_hip.lowering.expansion import Expansion
-from hipgraph_hip.lowering.primitives import Combine
+from hipgraph_hip.lowering.primitives import Combine, Put
 
 _RANK = 4
 _BATCH, _HEAD, _ROW, _COLUMN = range(_RANK)
 
 
 def attention(g: Expansion, node: Node, op: Sdpa) -> dict[str, Tensor]:
-    sizes, data_type = op.sizes(node), node.arithmetic_type
-    query_length = _length(g, node, "seq_len_q", sizes.queries)
-    key_length = _length(g, node, "seq_len_kv", sizes.keys)
-    query, key = _counter(g, sizes.queries, _ROW), _counter(g, sizes.keys, _COLUMN)
-    distance = key - (query + (key_length - query_length) if op.band.is_bottom_right else query)
-    q, k, v = (_padded(g, node, op, port) for port in "qkv")
-
-    scale = op.scale(node)
-    factor = g.reshape(g.cast(scale, data_type), (1,)) if isinstance(scale, Tensor) else scale
-    logits = g.matmul(q, k.mT, data_type=data_type) * factor
-    if "attn_mask" in node.inputs:
-        logits += node.inputs["attn_mask"]
-    if op.alibi_mask:
-        logits += _alibi_slopes(g, sizes.query_heads, data_type) * g.cast(distance, data_type)
-    is_real = g.cmp_lt(query, query_length)
-    for keeps in (is_real, g.cmp_lt(key, key_length), *_bounds(g, node, op, distance)):
-        logits = g.where(keeps, logits, -math.inf)
-
+    data_type, logits = node.arithmetic_type, masked_logits(g, node, op)
+    is_real = real_rows(g, node, "q")
     largest = g.reduce(logits, Combine.MAX, [_COLUMN])
     sink = (
         g.where(is_real, g.cast(node.inputs["sink_token"], data_type), -math.inf)
@@ -43,8 +29,54 @@ def attention(g: Expansion, node: Node, op: Sdpa) -> dict[str, Tensor]:
     weights = g.exp(logits - shift, data_type=data_type)
     total = g.reduce(weights, Combine.SUM, [_COLUMN])
     total = total + g.exp(sink - shift) if sink else total
-    o = g.where(total, g.matmul(weights, v, data_type=data_type) / total, 0)
+    weights = dropped(g, node, op, weights)
+    if weight_type := op.weight_type(node):
+        weights = g.cast(g.cast(weights * number(g, node, node.inputs["scale_s"]), weight_type), data_type)
+    o = g.where(total, g.matmul(weights, zero_padded(g, node, op, "v"), data_type=data_type) / total, 0)
     return {"o": o, "stats": shift + g.log(total), "max": largest, "sum_exp": total}
+
+
+def masked_logits(g: Expansion, node: Node, op: AttentionOp) -> Tensor:
+    sizes, data_type = op.sizes(node), node.arithmetic_type
+    query_length = _length(g, node, "seq_len_q", sizes.queries)
+    key_length = _length(g, node, "seq_len_kv", sizes.keys)
+    query, key = _counter(g, sizes.queries, _ROW), _counter(g, sizes.keys, _COLUMN)
+    distance = key - (query + (key_length - query_length) if op.band.is_bottom_right else query)
+    q, k = (padded(g, node, op, port) for port in "qk")
+    logits = g.matmul(q, k.mT, data_type=data_type) * number(g, node, op.scale(node))
+    if "attn_mask" in node.inputs:
+        logits += node.inputs["attn_mask"]
+    if op.alibi_mask:
+        logits += _alibi_slopes(g, sizes.query_heads, data_type) * g.cast(distance, data_type)
+    for keeps in (g.cmp_lt(query, query_length), g.cmp_lt(key, key_length), *_bounds(g, node, op, distance)):
+        logits = g.where(keeps, logits, -math.inf)
+    return logits
+
+
+def dropped(g: Expansion, node: Node, op: AttentionOp, x: Tensor) -> Tensor:
+    """`x`, which has the dims of the scores, after dropout."""
+    if not op.has_dropout(node):
+        return x
+    if mask := node.inputs.get("dropout_mask"):
+        is_real = g.logical_and(real_rows(g, node, "q"), real_rows(g, node, "k").mT)
+        x *= g.where(is_real, g.cast(mask, x.data_type), 0)
+    elif op.dropout_probability:
+        x *= drawn(g, node, op)
+    return g.mul(x, number(g, node, op.dropout_scale(node)), data_type=node.arithmetic_type)
+
+
+def drawn(g: Expansion, node: Node, op: AttentionOp) -> Tensor:
+    """Whether dropout keeps each score."""
+    dims = op.sizes(node).of_scores
+    batch, head, query, key = (_counter(g, dim, axis) for axis, dim in enumerate(dims))
+    square = ((batch * dims[_HEAD] + head) * -(-dims[_ROW] // 2) + query / 2) * -(-dims[_COLUMN] // 2) + key / 2
+    position = 4 * square + 2 * (query - query / 2 * 2) + (key - key / 2 * 2)
+    operands = [*(g.reshape(node.inputs[port], (1,)) for port in ("seed", "offset")), position]
+    return g.cmp_ge(g.primitive(RandomWord(), operands, g.result(DataType.INT64, dims)), op.dropout_threshold)
+
+
+def number(g: Expansion, node: Node, value: float | Tensor) -> float | Tensor:
+    return g.reshape(g.cast(value, node.arithmetic_type), (1,)) if isinstance(value, Tensor) else value
 
 
 def shift_for(g: Expansion, largest: Tensor) -> Tensor:
@@ -63,6 +95,28 @@ def ragged_positions(g: Expansion, node: Node, port: str) -> Tensor:
     return positions
 
 
+def with_ragged_results(g: Expansion, node: Node) -> dict[str, Tensor]:
+    """The results are computed padded, and their rows within the lengths are then put in place."""
+    g.note = "its ragged results pass through padded ones"
+    values = {port: g.result(tensor.data_type, tensor.padded_dims) for port, tensor in node.outputs.items()}
+    g.add_node(Node(node.op, node.inputs, dict(values), node.compute_data_type))
+    for port, tensor in node.outputs.items():
+        if tensor.ragged:
+            nowhere = g.full((1,), -1, data_type=DataType.INT64)
+            positions = g.where(real_rows(g, node, port), ragged_positions(g, node, port), nowhere)
+            operands = [g.full(tensor.dims, 0, data_type=tensor.data_type), positions, values[port]]
+            values[port] = g.primitive(Put(0), [g.reshape(each, (-1,)) for each in operands], tensor)
+    return values
+
+
+def real_rows(g: Expansion, node: Node, port: str) -> Tensor:
+    """Whether each row of an input or output is within its sequence's length."""
+    assert isinstance(node.op, AttentionOp)
+    sizes, lengths = node.op.sizes(node), lengths_port(port)
+    rows = sizes.queries if lengths == "seq_len_q" else sizes.keys
+    return g.cmp_lt(_counter(g, rows, _ROW), node.inputs.get(lengths, rows))
+
+
 def _counter(g: Expansion, size: int, axis: int) -> Tensor:
     return g.cast(g.counter(size, axis, _RANK), DataType.INT64)
 
@@ -73,8 +127,8 @@ def _length(g: Expansion, node: Node, port: str, most: int) -> Tensor:
     return g.minimum(g.maximum(g.cast(node.inputs[port], DataType.INT64), 0), most)
 
 
-def _padded(g: Expansion, node: Node, op: Sdpa, port: str) -> Tensor:
-    """q, k or v as [batch, heads, sequence, size]. The values past a length are 0, since 0 times NaN is not."""
+def padded(g: Expansion, node: Node, op: AttentionOp, port: str) -> Tensor:
+    """An input as [batch, heads, sequence, size]."""
     x, sizes = node.inputs[port], op.sizes(node)
     if x.ragged:
         x = g.take(x, [ragged_positions(g, node, port)], x.padded_dims)
@@ -84,9 +138,13 @@ def _padded(g: Expansion, node: Node, op: Sdpa, port: str) -> Tensor:
         slot = key / page_rows
         page = g.take(table, [_BATCH, _HEAD, slot, _COLUMN], (sizes.batch, 1, sizes.keys, 1))
         x = g.take(x, [page, _HEAD, key - slot * page_rows, _COLUMN], (sizes.batch, heads, sizes.keys, size))
-    if port == "v" and "seq_len_kv" in node.inputs:
-        return g.where(g.cmp_lt(_counter(g, sizes.keys, _ROW), node.inputs["seq_len_kv"]), x, 0, data_type=x.data_type)
     return g.cast(x, x.data_type)
+
+
+def zero_padded(g: Expansion, node: Node, op: AttentionOp, port: str) -> Tensor:
+    """The same with zeros past the length, since 0 times NaN is not 0."""
+    x = padded(g, node, op, port)
+    return g.where(real_rows(g, node, port), x, 0, data_type=x.data_type) if lengths_port(port) in node.inputs else x
 
 
 def _alibi_slopes(g: Expansion, heads: int, data_type: DataType) -> Tensor:
@@ -96,7 +154,7 @@ def _alibi_slopes(g: Expansion, heads: int, data_type: DataType) -> Tensor:
     return g.exp(g.cast(steps, data_type) * (-4 * math.log(2) / whole))
 
 
-def _bounds(g: Expansion, node: Node, op: Sdpa, distance: Tensor) -> list[Tensor]:
+def _bounds(g: Expansion, node: Node, op: AttentionOp, distance: Tensor) -> list[Tensor]:
     """Where each of the band's ends, and the block mask, keep a score. `distance` is from the diagonal."""
     left, right, _ = op.band
     bounds = [] if left is None else [g.cmp_gt(distance, -left)]

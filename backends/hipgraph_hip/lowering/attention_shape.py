@@ -1,10 +1,11 @@
-"""How attention is cut into blocks' work. Lowering and scheduling must agree on it."""
+"""The backend's own ops for attention, and how it is cut into blocks' work. Lowering and scheduling agree on these."""
 
 import math
 from dataclasses import dataclass
 
-from hipgraph.ops import Node, Sdpa
-from hipgraph.ops.attention import Sizes
+from hipgraph.data_types import DataType, widest_floating
+from hipgraph.ops import Elementwise, Node, Sdpa
+from hipgraph.ops.attention_scores import Sizes
 
 MOST_HEAD_SIZE = 256
 """A tile of wider keys does not fit in shared memory."""
@@ -25,7 +26,58 @@ class SplitSdpa(Sdpa):
         """Only lowering makes these, from nodes that were checked."""
 
 
+@dataclass(frozen=True)
+class RoundingSdpa(Sdpa):
+    """Attention that rounds its weights to fp8. `known_max` is the statistic `max`, from an earlier pass."""
+
+    input_ports = (*Sdpa.input_ports, "known_max")
+
+
+@dataclass(frozen=True)
+class GradientSdpa(Sdpa):
+    """One of attention's gradients, before its scale. kernels/attention/gradient.hip says what the ports hold.
+
+    Each head of the result is the sum over a run of query heads. Without `do` and `deltas`, it is that of v.
+    """
+
+    input_ports = (*Sdpa.input_ports, "do", "log_sums", "deltas")
+
+    is_transposed: bool = False
+    element_type: DataType = DataType.FLOAT
+
+    def sizes(self, node: Node) -> Sizes:
+        return super().sizes(node)._replace(query_heads=node.result.dims[1])
+
+    def check(self, node: Node) -> None:
+        """Only lowering makes these, from nodes that were checked."""
+
+
+@dataclass(frozen=True)
+class RandomWord(Elementwise):
+    """The function in kernels/philox.hip."""
+
+    kind = "random_word"
+    table = ""
+    input_ports = ("seed", "offset", "position")
+
+    @property
+    def has_integer_form(self) -> bool:
+        return True
+
+
+def element_type(node: Node) -> DataType:
+    """The type in which operands are multiplied: the narrowest that loses nothing."""
+    if isinstance(node.op, GradientSdpa):
+        return node.op.element_type
+    widest = widest_floating({node.inputs[port].data_type for port in ("q", "k", "v", "do") if port in node.inputs})
+    return widest if node.arithmetic_type is DataType.FLOAT and widest.size == 2 else node.arithmetic_type
+
+
+def sharing_heads(sizes: Sizes) -> int:
+    """How many neighbouring query heads have the same keys and the same values."""
+    return math.gcd(sizes.query_heads // sizes.key_heads, sizes.query_heads // sizes.value_heads)
+
+
 def folded_heads(sizes: Sizes) -> int:
     """How many query heads share a tile of rows, and so one pass over their keys. Long queries fill tiles alone."""
-    sharing = math.gcd(sizes.query_heads // sizes.key_heads, sizes.query_heads // sizes.value_heads)
-    return sharing if sizes.queries <= _MOST_FOLDED_QUERIES else 1
+    return sharing_heads(sizes) if sizes.queries <= _MOST_FOLDED_QUERIES else 1

@@ -8,7 +8,7 @@ from hipgraph import ops
 from hipgraph.ops import Node, Op
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
-from hipgraph_hip.lowering.attention_shape import SplitSdpa
+from hipgraph_hip.lowering.attention_shape import GradientSdpa, RoundingSdpa, SplitSdpa
 from hipgraph_hip.memory import Array
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.schedule.attention import family as attention
@@ -32,6 +32,8 @@ _PRODUCTS: dict[type[Op], _Family] = {
     ops.Convolution: convolution,
     ops.Sdpa: attention,
     SplitSdpa: attention,
+    RoundingSdpa: attention,
+    GradientSdpa: attention,
 }
 
 

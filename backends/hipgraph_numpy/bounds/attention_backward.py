@@ -1,10 +1,92 @@
-"""The bounds of attention's gradients."""
+"""The bounds of attention's gradients: the formulas of `SdpaBackward`, with an error carried beside each value."""
 
+import math
 from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
 
 from hipgraph.agreement import Bounds
 from hipgraph.ops import Node
+from hipgraph_numpy.attention_backward import stacked, summed_to
+from hipgraph_numpy.bounds.attention_scores import LOGIT_ROUNDINGS, Ball, ScoreBounds, transposed
+from hipgraph_numpy.conversion import Array
+from hipgraph_numpy.sequences import Block
 
 
 def attention_backward_bounds(node: Node, inputs: Mapping[str, Bounds], *, tf32: bool) -> dict[str, Bounds]:
-    raise NotImplementedError
+    """`inputs` and the results are by port."""
+    rule = _Rule(node, inputs, tf32=tf32)
+    totals = {port: Ball(*np.zeros((2, *t.padded_dims))) for port, t in node.outputs.items() if port != "rng_dump"}
+    for block in rule.sequences.blocks():
+        rule.add_block(block, totals)
+    if "dsink_token" in totals:
+        sinks = Ball.of(inputs["sink_token"])
+        errors = np.where(sinks.centre == -np.inf, 0, rule.logit_error(sinks))
+        terms = rule.probabilities(sinks.centre, errors, rule.stats).times(rule.deltas)
+        rule.add_summed(totals["dsink_token"], Ball(-terms.centre, terms.radius), terms.centre.size // errors.size)
+
+    results = {"rng_dump": rule.dump()} if "rng_dump" in node.outputs else {}
+    for port, total in totals.items():
+        scaled = total.times(rule.scale) if port in ("dq", "dk") else total
+        result = scaled.widened(2 * rule.half_ulp, float(rule.limits.tiny))
+        is_wild = ~(np.maximum(total.reach, result.reach) < float(rule.limits.max))
+        if port in ("dq", "dk", "dv"):
+            is_real = rule.sequences.real_rows(port)
+            low, high = (np.where(is_real, end, 0) for end in result.ends)
+            results[port] = rule.stored(port, low, high, (is_wild | rule.wild_batches) & is_real)
+        else:
+            results[port] = rule.stored(port, *result.ends, is_wild | rule.wild_batches.any())
+    return results
+
+
+class _Rule(ScoreBounds):
+    def __init__(self, node: Node, operands: Mapping[str, Bounds], *, tf32: bool) -> None:
+        super().__init__(node, operands, tf32=tf32)
+        self.do, stats = self.padded("do"), self.padded("stats")
+        is_empty = ~self.sequences.live_rows | (stats.centre == -np.inf)
+        self.stats = Ball(np.where(is_empty, np.inf, stats.centre), np.where(is_empty, 0, self.logit_error(stats)))
+        terms = self.do.times(self.padded("o")).widened(self.product_error(self.sequences.sizes.value_size))
+        self.deltas = terms.viewed(lambda array: array.sum(3, keepdims=True))
+
+        # A backend multiplies what is masked by 0, so one infinity can reach any gradient of its batch.
+        largest_value = self.v.reach.max((1, 2, 3), keepdims=True)
+        reach = self.do.reach.sum(3, keepdims=True) * largest_value + self.deltas.reach + self.stats.error
+        self.wild_batches = (self.wild_rows | ~(reach < float(self.limits.max) / 2)).any((1, 2, 3), keepdims=True)
+
+    def probabilities(self, logits: Array, errors: Array, stats: Ball) -> Ball:
+        exponents = logits - stats.centre
+        p, most = np.exp(exponents), np.exp(exponents + errors + stats.error)
+        underflow = float(self.limits.tiny) * (exponents > -np.inf)
+        return Ball(p, most * (1 + LOGIT_ROUNDINGS * self.half_ulp) - p + underflow)
+
+    def add_block(self, block: Block, totals: Mapping[str, Ball]) -> None:
+        sizes = self.sequences.sizes
+        q, do, deltas, stats = (x.viewed(block.of_rows) for x in (self.q, self.do, self.deltas, self.stats))
+        logits, errors = self.logits(block)
+        p, is_kept = self.probabilities(logits, errors, stats), logits > -np.inf
+        values = self.v.viewed(block.of_keys).viewed(transposed)
+        dp = self.dropped(block, do.matmul(values, self.product_error(sizes.value_size, "do", "v")))
+        ds = p.times(Ball(dp.centre - deltas.centre, dp.error + deltas.error)).widened(2 * self.half_ulp)
+        if "dbias" in totals:
+            terms = math.prod(sizes.of_scores) // totals["dbias"].centre.size
+            self.add_summed(totals["dbias"].viewed(block.of_scores), ds, terms)
+
+        ds, kept = self.rounded(ds, is_kept), self.rounded(self.dropped(block, p), is_kept)
+        dq = ds.matmul(self.k.viewed(block.of_keys), self.product_error(sizes.keys, "k"))
+        _add(totals["dq"].viewed(block.of_rows), dq)
+        for port, weights, rows, operand in (("dk", ds, q, "q"), ("dv", kept, do, "do")):
+            total = totals[port].viewed(block.of_keys)
+            terms = sizes.queries * sizes.query_heads // totals[port].centre.shape[1]
+            stack = partial(stacked, keys=total.centre)
+            columns = weights.viewed(stack).viewed(transposed)
+            _add(total, columns.matmul(rows.viewed(stack), self.product_error(terms, operand)))
+
+    def add_summed(self, total: Ball, some: Ball, terms: int) -> None:
+        """Each element of `total` is a sum of `terms` in all, of which these are `some`."""
+        _add(total, some.widened(self.product_error(terms)).viewed(lambda each: summed_to(each, total.centre.shape)))
+
+
+def _add(total: Ball, term: Ball) -> None:
+    total.centre[...] += term.centre
+    total.error[...] += term.error

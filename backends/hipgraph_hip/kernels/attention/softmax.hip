@@ -18,6 +18,9 @@ DEVICE Accumulator read_one(const T* address) {
   return element[0];
 }
 
+template <class T>
+DEVICE void write_one(T* address, Accumulator value) { store_one(address, convert<T>(value)); }
+
 // What turns a product of a query and a key into a logit. It may be negative or zero.
 DEVICE Accumulator logit_scale(const Arguments& args) {
   return (HAS_SCALE ? read_one(args.scale) : Accumulator(args.scale_value)) * Accumulator(LOGIT_UNIT);
@@ -44,6 +47,11 @@ struct Row {
   const Index row;
 
   DEVICE Keys keys() const { return work.keys_of(args, row); }
+
+  // Its place in an array that has one element for each row.
+  DEVICE Index offset(const Index* strides) const {
+    return work.batch * strides[0] + work.head(row) * strides[1] + work.query(row) * strides[2];
+  }
 
   // The scaled product, plus the bias and ALiBi. Masking is the caller's: to -infinity, outside `keys`.
   // `slope` is `alibi_slope` of the row's head.
@@ -73,10 +81,15 @@ struct Row {
       largest = with_sink;
     }
     if (HAS_STATS && writes_stats && row < args.m) {
-      const Index* strides = args.stats_strides;
-      const Index offset = work.batch * strides[0] + work.head(row) * strides[1] + work.query(row) * strides[2];
+      const Index place = offset(args.stats_strides);
       const Accumulator stats = is_padding ? -infinity() : largest * Accumulator(1 / LOGIT_UNIT) + math::log(total);
-      store_one(args.stats + (work.part * args.stats_part_stride + offset), convert<Stats>(stats));
+      write_one(args.stats + (work.part * args.stats_part_stride + place), stats);
+    }
+    if (HAS_MAX && writes_stats && row < args.m) {
+      write_one(args.max + offset(args.max_strides), is_padding ? -infinity() : largest * Accumulator(1 / LOGIT_UNIT));
+    }
+    if (HAS_SUM_EXP && writes_stats && row < args.m) {
+      write_one(args.sum_exp + offset(args.sum_exp_strides), is_padding ? 0 : total);
     }
     return {rescale / total, is_empty};
   }

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from hipgraph.ops import Node, Sdpa
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
+from hipgraph_hip.lowering.attention_shape import GradientSdpa
 from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.schedule.attention.flash import Flash
 from hipgraph_hip.schedule.attention.hopper import hopper_candidates, why_not_hopper
+from hipgraph_hip.schedule.attention.hopper_gradient import hopper_gradient_candidates, why_not_hopper_gradient
 from hipgraph_hip.schedule.attention.portable import portable_candidates
+from hipgraph_hip.schedule.attention.portable_gradient import portable_gradient_candidates
 from hipgraph_hip.schedule.matmul.portable_tiles import FMA, matrix_instruction
 from hipgraph_hip.schedule.space import is_aligned
 
@@ -20,25 +23,26 @@ _LEAST_LENGTH_WORTH_PACKING = 256
 def packing_order(policy: Policy, node: Node, port: str, operand: Array) -> Sequence[int] | None:
     """An operand of a long attention is copied if its rows are not contiguous and aligned."""
     assert isinstance(node.op, Sdpa)
-    if port not in ("q", "k", "v") or node.inputs[port].ragged or f"page_table_{port}" in node.inputs:
+    if port not in ("q", "k", "v", "do") or node.inputs[port].ragged or f"page_table_{port}" in node.inputs:
         return None
     sizes, run = node.op.sizes(node), VECTOR_BYTES // operand.data_type.size
     is_worth_it = min(sizes.queries, sizes.keys) >= _LEAST_LENGTH_WORTH_PACKING and operand.dims[-1] >= run
     outer = [stride for dim, stride in zip(operand.dims[:-1], operand.strides, strict=False) if dim > 1]
     has_runs = operand.strides[-1] == 1 and is_aligned(operand, outer, run)
-    # Only a copy engine minds how q lies, since it is read once.
-    return range(4) if is_worth_it and not has_runs and (port != "q" or policy.uses_hopper) else None
+    # Only a copy engine minds how a block's own rows lie, since they are read once.
+    return range(4) if is_worth_it and not has_runs and (port in ("k", "v") or policy.uses_hopper) else None
 
 
 def candidates(policy: Policy, group: Group) -> Candidates:
     flash, target, notes = Flash.of(group), policy.target, policy.notes
-    element = flash.element_type
+    element, is_gradient = flash.element_type, isinstance(flash.op, GradientSdpa)
     if policy.uses_hopper:
-        obstacle = why_not_hopper(flash)
+        obstacle = (why_not_hopper_gradient if is_gradient else why_not_hopper)(flash)
         if not obstacle:
-            return hopper_candidates(flash, target)
+            return (hopper_gradient_candidates if is_gradient else hopper_candidates)(flash, target)
         notes += (f"it is not on the Hopper loop, because {obstacle}",)
     instruction = matrix_instruction(target, element, tf32=False)
     if instruction is FMA:
         notes += (f"it uses no matrix instruction for {element} on {target.chip}",)
-    return portable_candidates(flash, target, instruction if policy.uses_matrix_cores else FMA, notes)
+    portable = portable_gradient_candidates if is_gradient else portable_candidates
+    return portable(flash, target, instruction if policy.uses_matrix_cores else FMA, notes)

@@ -11,22 +11,23 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from hipgraph import layout
-from hipgraph.data_types import DataType, widest_floating
+from hipgraph.data_types import DataType
 from hipgraph.ops import Node, Sdpa
-from hipgraph.ops.attention import Sizes
-from hipgraph.tensor import Tensor
+from hipgraph.ops.attention import STATISTICS
+from hipgraph.ops.attention_scores import Sizes
+from hipgraph.tensor import Ragged, Tensor
 from hipgraph_hip.arguments import Arguments
 from hipgraph_hip.expression import C_TYPES, value_type
 from hipgraph_hip.fusion.axes import flatten, leaves, recut
 from hipgraph_hip.fusion.group import Group
-from hipgraph_hip.lowering.attention_shape import SplitSdpa, folded_heads
+from hipgraph_hip.lowering.attention_shape import GradientSdpa, SplitSdpa, element_type, folded_heads
 from hipgraph_hip.memory import Array, ceil_div
 from hipgraph_hip.schedule.space import Space, add_radices, coalesce, index_type
 
 Settings: TypeAlias = dict[str, int | bool | str]
 
-SHARED_FILES = ("matmul/tile_order", "attention/work", "attention/softmax")
-"""What `add_shared` serves."""
+SHARED_FILES = ("matmul/tile_order", "attention/work", "attention/softmax", "attention/dropout")
+"""What `add_shared` and `add_rare` serve."""
 
 _MOST_32_BIT_POSITIONS = 1 << 29
 """A band's ends are sums of a few positions."""
@@ -39,6 +40,10 @@ _OPTIONAL_ARRAYS = {
     "seq_len_kv": "int",
     "sink_token": "float",
     "stats": "float",
+}
+_RARE_ARRAYS = {
+    **dict.fromkeys(("max", "sum_exp", "known_max", "dropout_mask", "dropout_scale", "scale_s"), "float"),
+    **dict.fromkeys(("seed", "offset"), "i64"),
 }
 
 
@@ -66,7 +71,9 @@ class Flash:
         assert isinstance(op, Sdpa)
         sizes = op.sizes(node)
         *outer, heads, queries, columns = product.index
-        fold = folded_heads(sizes)
+        fold, arrays = folded_heads(sizes), product.arrays
+        if isinstance(op, GradientSdpa):  # What dv never reads gets stand-ins, so that its code compiles.
+            fold, arrays = 1, {"do": arrays["v"], "deltas": arrays["log_sums"], **arrays}
         cut = recut((heads,), (sizes.query_heads // fold, fold))
         if cut is None:  # The epilogue has cut the heads in another way.
             fold, cut = 1, (heads, ())
@@ -74,7 +81,7 @@ class Flash:
         planes, rows = coalesce(flatten([*outer, cut[0]]), tables), coalesce(flatten([queries, cut[1]]), tables)
         space = Space((*planes, *rows, *coalesce(leaves(columns), tables)))
         parts = op.parts if isinstance(op, SplitSdpa) else 1
-        return cls(group, node, op, product.arrays, sizes, fold, parts, space, len(planes), len(rows))
+        return cls(group, node, op, arrays, sizes, fold, parts, space, len(planes), len(rows))
 
     @property
     def m(self) -> int:
@@ -83,7 +90,7 @@ class Flash:
 
     @property
     def n(self) -> int:
-        return self.sizes.value_size
+        return self.node.result.dims[-1]
 
     @property
     def planes(self) -> int:
@@ -91,10 +98,21 @@ class Flash:
 
     @property
     def element_type(self) -> DataType:
-        """The type in which operands are multiplied: the narrowest that loses nothing."""
-        widest = widest_floating({self.node.inputs[port].data_type for port in "qkv"})
-        arithmetic = self.node.arithmetic_type
-        return widest if arithmetic is DataType.FLOAT and widest.size == 2 else arithmetic
+        return element_type(self.node)
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        """The ports that move in tiles."""
+        return ("q", "k", "v", "do") if isinstance(self.op, GradientSdpa) else ("q", "k", "v")
+
+    @property
+    def is_transposed(self) -> bool:
+        return isinstance(self.op, GradientSdpa) and self.op.is_transposed
+
+    @property
+    def query_heads(self) -> int:
+        """The true ones, even if it is transposed."""
+        return max(self.sizes.query_heads, self.sizes.key_heads)
 
     @property
     def remarks(self) -> str:
@@ -102,13 +120,16 @@ class Flash:
         folding, splitting = f", {self.fold} heads in a tile", f", keys split {self.parts} ways"
         return folding * (self.fold > 1) + splitting * (self.parts > 1)
 
+    def ragged(self, port: str) -> Ragged | None:
+        return self.node.inputs[port].ragged if port in self.node.inputs else None
+
     def is_plain(self, port: str) -> bool:
-        """Whether q, k or v is neither paged nor ragged."""
-        return not self.node.inputs[port].ragged and f"page_table_{port}" not in self.arrays
+        """Whether an operand is neither paged nor ragged."""
+        return not self.ragged(port) and f"page_table_{port}" not in self.arrays
 
     def strides(self, port: str) -> tuple[int, ...]:
         """Along batch (or page), head, row and column. A dim that is broadcast has 0."""
-        ragged = self.node.inputs[port].ragged if port in ("q", "k", "v") else None
+        ragged = self.ragged(port)
         dims, strides = (ragged.dims, ragged.strides) if ragged else (self.arrays[port].dims, self.arrays[port].strides)
         moving = tuple(stride if dim > 1 else 0 for dim, stride in zip(dims, strides, strict=True))
         return (0, 0, 0, *moving)[-4:]
@@ -135,7 +156,7 @@ class Flash:
             "parts": self.parts,
             "left": min(band.left or 0, unbounded),
             "right": min(band.right or 0, unbounded),
-            "alibi_heads": 1 << (sizes.query_heads.bit_length() - 1),
+            "alibi_heads": 1 << (self.query_heads.bit_length() - 1),
             "stats_part_stride": self.arrays["stats"].strides[0] if self.parts > 1 else 0,
         }
         counts = {
@@ -149,7 +170,7 @@ class Flash:
         for c_type, numbers in (("Index", indices), ("u32", counts)):
             for name, number in numbers.items():
                 arguments.add(name, c_type, number)
-        self._add_scale(arguments)
+        self._add_number(arguments, "scale", self.op.scale(self.node))
         return {
             "RANK": len(self.space.spans),
             "BATCH_RANK": self.batch_rank,
@@ -160,6 +181,7 @@ class Flash:
             "Accumulator": value_type(self.element_type),
             "HEAD_SIZE": sizes.head_size,
             "VALUE_SIZE": sizes.value_size,
+            "RESULT_SIZE": self.n,
             "TILE_ROWS": tile_rows,
             "TILE_KEYS": tile_keys,
             "FOLD": self.fold,
@@ -168,24 +190,42 @@ class Flash:
             "HAS_RIGHT": band.right is not None,
             "IS_BOTTOM_RIGHT": band.is_bottom_right,
             "HAS_ALIBI": self.op.alibi_mask,
-            **self._add_optional_arrays(arguments),
+            **self.add_arrays(arguments, _OPTIONAL_ARRAYS),
         }
 
-    def _add_scale(self, arguments: Arguments) -> None:
-        """A scale that is an array comes with the optional ones."""
-        scale = 0.0 if "scale" in self.arrays else self.op.scale(self.node)
-        data_type = scale.data_type if isinstance(scale, Tensor) else self.element_type
-        arguments.add("scale_value", value_type(data_type), scale)
+    def add_rare(self, arguments: Arguments) -> Settings:
+        """The rest. It comes last, so that what most kernels read lies close together."""
+        sizes, draws = self.sizes, bool(self.op.dropout_probability)
+        rows, keys = ceil_div(sizes.queries, 2), ceil_div(sizes.keys, 2)
+        steps = (1, rows) if self.is_transposed else (keys, 1)
+        arguments.add("square_steps", "i64", (self.query_heads * rows * keys, rows * keys, *steps))
+        arguments.add("dropout_threshold", "u32", self.op.dropout_threshold)
+        self._add_number(arguments, "dropout_scale", self.op.dropout_scale(self.node))
+        for port in ("seed", "offset", "scale_s"):
+            self._add_number(arguments, port, self.node.inputs.get(port, 0))
+        return {
+            "IS_TRANSPOSED": self.is_transposed,
+            "HAS_DROPOUT": self.op.has_dropout(self.node),
+            "DRAWS": draws,
+            **self.add_arrays(arguments, _RARE_ARRAYS),
+        }
 
-    def _add_optional_arrays(self, arguments: Arguments) -> Settings:
+    def _add_number(self, arguments: Arguments, port: str, number: float | Tensor) -> None:
+        """One that is passed by value. If it is an array, it comes with the optional ones."""
+        if isinstance(number, Tensor) and number.is_scalar:
+            content = number if number.is_runtime_scalar else number.value or 0
+            arguments.add(f"{port}_value", value_type(number.data_type), content)
+        else:
+            c_type = "i64" if port in ("seed", "offset") else value_type(self.element_type)
+            arguments.add(f"{port}_value", c_type, 0 if isinstance(number, Tensor) else number)
+
+    def add_arrays(self, arguments: Arguments, stand_ins: Mapping[str, str]) -> Settings:
         """A missing one is a null pointer, so that the code that would read it still compiles."""
         settings: Settings = {}
-        for port, stand_in in _OPTIONAL_ARRAYS.items():
+        for port, stand_in in stand_ins.items():
             array = self.arrays.get(port)
             c_type = C_TYPES[array.data_type] if array else stand_in
-            arguments.add(port, f"{c_type}*" if port == "stats" else f"const {c_type}*", array or 0)
+            arguments.add(port, f"{c_type}*" if port in STATISTICS else f"const {c_type}*", array or 0)
             arguments.add(f"{port}_strides", "Index", self.strides(port) if array else (0, 0, 0, 0))
             settings[f"HAS_{port.upper()}"] = array is not None
-            if port == "stats":
-                settings["Stats"] = c_type
         return settings

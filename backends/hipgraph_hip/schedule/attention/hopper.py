@@ -1,14 +1,17 @@
 """Scheduling attention on the Hopper loop."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from hipgraph.tensor import Tensor
 from hipgraph_hip.expression import write_staged_expression
 from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
+from hipgraph_hip.lowering.attention_shape import GradientSdpa
 from hipgraph_hip.memory import ceil_div, round_up
 from hipgraph_hip.runtime.interface import Geometry
 from hipgraph_hip.schedule.attention.flash import SHARED_FILES, Flash, Settings
+from hipgraph_hip.schedule.attention.gradient import add_gradient
 from hipgraph_hip.schedule.copy_engine import (
     BARRIER_BYTES,
     LINE_BYTES,
@@ -22,10 +25,14 @@ from hipgraph_hip.schedule.copy_engine import (
 from hipgraph_hip.target import Target
 
 _MOST_STAGES = 8
-_LEAST_STAGES = 4
+LEAST_STAGES = 4
 """Two tiles of keys and two of values, so that loads run ahead."""
 _MOST_COLUMNS_WITH_WIDE_TILES = 128
 """Beyond this, the results take the registers that 128 scores a row would need."""
+
+
+_FIELDS = {"do": "gradients"}
+"""An argument has the name of its port, unless C++ reserves that."""
 
 
 class Tile(NamedTuple):
@@ -37,15 +44,17 @@ class Tile(NamedTuple):
 
 
 def why_not_hopper(flash: Flash) -> str | None:
-    types = {flash.arrays[port].data_type for port in "qkv"}
+    types = {flash.arrays[port].data_type for port in flash.operands}
     if types != {flash.element_type} or flash.element_type not in TYPES:
         return "its operands are not all float16 or all bfloat16"
     if not all(map(flash.is_plain, "qkv")):
         return "its operands are paged or ragged"
     if flash.fold > 1 and flash.sizes.queries > 1:
         return "its tiles hold several queries of several heads"
-    if not all(_operand(flash, port, PANEL) for port in "qkv"):
+    if not all(_operand(flash, port, PANEL) for port in flash.operands):
         return "the copy engine needs contiguous rows that are aligned to 16 bytes"
+    if flash.op.has_dropout(flash.node) and "seq_len_kv" in flash.arrays:
+        return "with lengths its tiles may start at an odd key, which dropout's pairs cannot"
     return None
 
 
@@ -75,42 +84,63 @@ def _scales_late(flash: Flash) -> bool:
     return not isinstance(scale, Tensor) and scale > 0 and "attn_mask" not in flash.arrays and not flash.op.alibi_mask
 
 
-def _kernel(flash: Flash, target: Target, tile: Tile) -> Kernel:
-    consumers, columns = tile.rows // PANEL, round_up(flash.n, PANEL)
-    head_panels = ceil_div(flash.sizes.head_size, PANEL)
-    query_bytes = head_panels * tile.rows * LINE_BYTES
-    stage_bytes = max(head_panels, columns // PANEL) * tile.keys * LINE_BYTES
-    staging = Staging.of(flash)
-    fixed_bytes = staging.shared_memory(consumers) + BARRIER_BYTES
-    room = target.shared_memory - fixed_bytes
-    query_stages = 2 if 2 * query_bytes + _LEAST_STAGES * stage_bytes <= room else 1
-    stages = min(_MOST_STAGES, (room - query_stages * query_bytes) // stage_bytes)
+class Room(NamedTuple):
+    """How shared memory is divided."""
 
-    arguments = flash.new_arguments()
+    query_stages: int
+    stages: int
+    size: int
+
+    @classmethod
+    def of(cls, flash: Flash, target: Target, tile: Tile, own_columns: Sequence[int], other_bytes: int = 0) -> "Room":
+        """`own_columns` has the width of each operand whose rows a block keeps."""
+        query_bytes = sum(ceil_div(columns, PANEL) for columns in own_columns) * tile.rows * LINE_BYTES
+        stage_bytes = ceil_div(max(flash.sizes.head_size, flash.sizes.value_size), PANEL) * tile.keys * LINE_BYTES
+        fixed_bytes = Staging.of(flash).shared_memory(tile.rows // PANEL) + BARRIER_BYTES + other_bytes
+        room = target.shared_memory - fixed_bytes
+        query_stages = 2 if 2 * query_bytes + LEAST_STAGES * stage_bytes <= room else 1
+        stages = min(_MOST_STAGES, (room - query_stages * query_bytes) // stage_bytes)
+        return cls(query_stages, stages, query_stages * query_bytes + stages * stage_bytes + fixed_bytes)
+
+
+def _kernel(flash: Flash, target: Target, tile: Tile) -> Kernel:
+    room, settings = Room.of(flash, target, tile, [flash.sizes.head_size]), {"SCALES_LATE": _scales_late(flash)}
+    return loop_kernel(flash, target, tile, room, settings, ["attention/hopper"], "attention loop")
+
+
+def loop_kernel(
+    flash: Flash, target: Target, tile: Tile, room: Room, own: Mapping[str, int], files: Sequence[str], title: str
+) -> Kernel:
+    """`own` and `files` are the settings and the code of one loop."""
+    arguments, staging = flash.new_arguments(), Staging.of(flash)
     operands = {
-        port: each for port in "qkv" if (each := _operand(flash, port, tile.rows if port == "q" else tile.keys))
+        _FIELDS.get(port, port): each
+        for port in flash.operands
+        if (each := _operand(flash, port, tile.keys if port in ("k", "v") else tile.rows))
     }
-    for port, operand in operands.items():
-        arguments.add(port, "TensorMap", operand.tensor_map)
-        arguments.add(f"{port}_planes", "Index", operand.planes)
+    for field, operand in operands.items():
+        arguments.add(field, "TensorMap", operand.tensor_map)
+        arguments.add(f"{field}_planes", "Index", operand.planes)
     settings: Settings = {
         **flash.add_shared(arguments, tile.rows, tile.keys, staging.width),
         **staging.add_to(arguments, spare=operands["q"]),
-        "TILE_N": columns,
+        "TILE_N": round_up(flash.n, PANEL),
         "SLABS": 1,
-        "STAGES": stages,
-        "QUERY_STAGES": query_stages,
+        "STAGES": room.stages,
+        "QUERY_STAGES": room.query_stages,
         "TAKES_TURNS": tile.takes_turns,
-        "SCALES_LATE": _scales_late(flash),
+        **own,
     }
     name = kernel_name(flash.group)
     expression = write_staged_expression(flash.group, flash.space, staging.width, arguments, list(staging.arrays))
-    family = ["platform/hopper", *SHARED_FILES, "matmul/hopper_pipeline", "matmul/hopper_epilogue", "attention/hopper"]
-    source = write_source(target, name, settings, arguments, expression, family)
-    geometry = Geometry(
-        min(flash.tile_count(tile.rows), target.processors),
-        (1 + consumers) * WARPGROUP_THREADS,
-        query_stages * query_bytes + stages * stage_bytes + fixed_bytes,
+    settings |= flash.add_rare(arguments)
+    if isinstance(flash.op, GradientSdpa):
+        settings |= add_gradient(flash, arguments)
+    steps = ["matmul/hopper_pipeline", "matmul/hopper_epilogue", "attention/hopper_steps"]
+    source = write_source(
+        target, name, settings, arguments, expression, ["platform/hopper", *SHARED_FILES, *steps, *files]
     )
-    method = f"Hopper attention loop, wgmma on {flash.element_type}, {tile.rows} x {tile.keys} tiles{flash.remarks}"
+    blocks = min(flash.tile_count(tile.rows), target.processors)
+    geometry = Geometry(blocks, (1 + tile.rows // PANEL) * WARPGROUP_THREADS, room.size)
+    method = f"Hopper {title}, wgmma on {flash.element_type}, {tile.rows} x {tile.keys} tiles{flash.remarks}"
     return Kernel(name, source, geometry, arguments, method)

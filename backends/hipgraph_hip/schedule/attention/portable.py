@@ -1,5 +1,6 @@
 """Scheduling attention on the portable loop."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -7,9 +8,11 @@ from hipgraph.data_types import DataType
 from hipgraph_hip.arguments import Arguments
 from hipgraph_hip.expression import C_TYPES, write_expression
 from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
+from hipgraph_hip.lowering.attention_shape import GradientSdpa
 from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
 from hipgraph_hip.runtime.interface import Geometry
 from hipgraph_hip.schedule.attention.flash import SHARED_FILES, Flash, Settings
+from hipgraph_hip.schedule.attention.gradient import add_gradient
 from hipgraph_hip.schedule.matmul.portable_tiles import FMA, MFMA, MMA_SYNC, ROW_BYTES, WMMA_GFX11, Instruction
 from hipgraph_hip.schedule.space import is_aligned, longest_run
 from hipgraph_hip.target import Target
@@ -32,35 +35,50 @@ class Tile(NamedTuple):
         return self.waves * self.wave_rows
 
 
+class Loop(NamedTuple):
+    title: str
+    files: Sequence[str]
+    own_panels: Sequence[int]
+    """Of each operand whose rows a block keeps."""
+    walked_panels: Sequence[int]
+    """Of each tile that passes through shared memory in one step."""
+
+
 def portable_candidates(flash: Flash, target: Target, instruction: Instruction, notes: tuple[str, ...]) -> Candidates:
-    if not all(_has_runs(flash, port) for port in "kv"):
+    if not all(has_runs(flash, port) for port in "kv"):
         notes += ("keys or values load element by element, because their rows are not aligned 16-byte runs",)
+    key_panels, value_panels = panels(flash, flash.sizes.head_size), panels(flash, flash.n)
+    loop = Loop("attention loop", ("attention/portable",), [key_panels], [key_panels, value_panels])
+    return loop_candidates(flash, target, instruction, loop, _tiles(flash, target, instruction), notes)
+
+
+def loop_candidates(
+    flash: Flash, target: Target, instruction: Instruction, loop: Loop, tiles: Sequence[Tile], notes: tuple[str, ...]
+) -> Candidates:
     tiles = [
-        tile
-        for tile in _tiles(flash, target, instruction)
-        if _shared_memory(flash, instruction, tile, shares_buffer=True) <= target.shared_memory
+        t for t in tiles if _shared_memory(flash, instruction, loop, t, shares_buffer=True) <= target.shared_memory
     ]
 
     def is_wasteful(tile: Tile) -> bool:
         return flash.m <= tile.rows // 2 or flash.tile_count(tile.rows) < target.processors
 
     ordered = [tile for tile in tiles if not is_wasteful(tile)] + [tile for tile in tiles[::-1] if is_wasteful(tile)]
-    return [partial(_kernel, flash, target, instruction, tile, notes) for tile in ordered]
+    return [partial(_kernel, flash, target, instruction, loop, tile, notes) for tile in ordered]
 
 
 def _tiles(flash: Flash, target: Target, instruction: Instruction) -> list[Tile]:
     """The fastest first, for rows enough to fill them."""
-    panels = max(_panels(flash, flash.sizes.head_size), _panels(flash, flash.n))
+    widest = panels(flash, max(flash.sizes.head_size, flash.n))
     if instruction is FMA:
         return [Tile(waves, 8, False) for waves in (8, 4, 2) if waves * target.wave_size <= _MOST_THREADS]
-    if panels > _MOST_HELD_PANELS:
+    if widest > _MOST_HELD_PANELS:
         return [Tile(4, 16, instruction is MFMA)]
     if instruction is MFMA:
         # With eight waves the compiler keeps sums in ordinary registers, where the softmax can reach them.
         return [Tile(8, 32, True), Tile(8, 16, True), Tile(4, 16, True)]
-    if instruction is WMMA_GFX11 and panels > 1:  # Its fragments take twice the registers.
+    if instruction is WMMA_GFX11 and widest > 1:  # Its fragments take twice the registers.
         return [Tile(8, 16, False)]
-    if instruction is MMA_SYNC and panels == 1:
+    if instruction is MMA_SYNC and widest == 1:
         return [Tile(4, 32, True, 2), Tile(4, 16, True, 3)]
     return [Tile(8, 16, True), Tile(4, 16, True)]
 
@@ -70,34 +88,33 @@ def _tile_keys(flash: Flash) -> int:
     return ROW_BYTES // flash.element_type.size
 
 
-def _panels(flash: Flash, columns: int) -> int:
+def panels(flash: Flash, columns: int) -> int:
     return ceil_div(columns, _tile_keys(flash))
 
 
-def _shared_memory(flash: Flash, instruction: Instruction, tile: Tile, *, shares_buffer: bool) -> int:
-    """It mirrors attention/portable.hip."""
-    key_panels, value_panels = _panels(flash, flash.sizes.head_size), _panels(flash, flash.n)
-    queries = key_panels * tile.rows * ROW_BYTES
-    operands = (max if shares_buffer else sum)((key_panels, value_panels)) * _tile_keys(flash) * ROW_BYTES
+def _shared_memory(flash: Flash, instruction: Instruction, loop: Loop, tile: Tile, *, shares_buffer: bool) -> int:
+    """It mirrors the loop's file."""
+    queries = (max if tile.holds_queries else sum)(loop.own_panels) * tile.rows * ROW_BYTES
+    operands = (max if shares_buffer else sum)(loop.walked_panels) * _tile_keys(flash) * ROW_BYTES
     sum_bytes = 8 if flash.element_type is DataType.DOUBLE else 4
     strip = tile.waves * (8 if instruction is FMA else 16) * (_tile_keys(flash) * sum_bytes + VECTOR_BYTES)
     return max(strip, max(queries, operands) if tile.holds_queries else queries + operands)
 
 
-def _has_runs(flash: Flash, port: str) -> bool:
+def has_runs(flash: Flash, port: str) -> bool:
     """HAS_RUNS of attention/operand.hip. Where a ragged sequence starts shows only at run time."""
     array, (first, *outer, along) = flash.arrays[port], flash.strides(port)
-    outer += [] if flash.node.inputs[port].ragged else [first]
+    outer += [] if flash.ragged(port) else [first]
     return along == 1 and is_aligned(array, outer, VECTOR_BYTES // flash.element_type.size)
 
 
 def _add_operands(flash: Flash, arguments: Arguments) -> Settings:
-    """What attention/operand.hip needs. Each argument has an entry for q, k and v."""
-    arrays = [flash.arrays[port] for port in "qkv"]
-    raggeds = [flash.node.inputs[port].ragged for port in "qkv"]
+    """What attention/operand.hip needs. Each argument has an entry for each operand."""
+    arrays = [flash.arrays[port] for port in flash.operands]
+    raggeds = [flash.ragged(port) for port in flash.operands]
     settings: Settings = {}
     tables, table_strides = [], []
-    for port, array, ragged in zip("qkv", arrays, raggeds, strict=True):
+    for port, array, ragged in zip(flash.operands, arrays, raggeds, strict=True):
         table = flash.arrays.get(f"{port}_offsets" if ragged else f"page_table_{port}")
         is_paged = table is not None and not ragged
         tables.append(table or 0)
@@ -106,21 +123,23 @@ def _add_operands(flash: Flash, arguments: Arguments) -> Settings:
             port.upper(): C_TYPES[array.data_type],
             f"{port.upper()}Offset": C_TYPES[table.data_type] if table and ragged else "void",
             f"{port.upper()}_PAGE_ROWS": array.dims[2] if is_paged else 0,
-            f"{port.upper()}_HAS_RUNS": _has_runs(flash, port),
+            f"{port.upper()}_HAS_RUNS": has_runs(flash, port),
         }
     arguments.add("operands", "const void*", arrays)
     arguments.add("tables", "const void*", tables)
     arguments.add("operand_lengths", "i64", [array.dims[0] for array in arrays])
     arguments.add("offset_units", "i64", [ragged.multiplier if ragged else 0 for ragged in raggeds])
-    arguments.add("operand_strides", "Index", [stride for port in "qkv" for stride in flash.strides(port)])
+    arguments.add("operand_strides", "Index", [stride for port in flash.operands for stride in flash.strides(port)])
     arguments.add("table_strides", "Index", table_strides)
     return settings
 
 
-def _kernel(flash: Flash, target: Target, instruction: Instruction, tile: Tile, notes: tuple[str, ...]) -> Kernel:
+def _kernel(
+    flash: Flash, target: Target, instruction: Instruction, loop: Loop, tile: Tile, notes: tuple[str, ...]
+) -> Kernel:
     width, threads = longest_run(flash.space.extents[-1], _WIDEST_RUN), tile.waves * target.wave_size
-    shares_buffer = _shared_memory(flash, instruction, tile, shares_buffer=False) > target.shared_memory
-    shared_memory = _shared_memory(flash, instruction, tile, shares_buffer=shares_buffer)
+    shares_buffer = _shared_memory(flash, instruction, loop, tile, shares_buffer=False) > target.shared_memory
+    shared_memory = _shared_memory(flash, instruction, loop, tile, shares_buffer=shares_buffer)
     arguments = flash.new_arguments()
     settings: Settings = {
         **flash.add_shared(arguments, tile.rows, _tile_keys(flash), width),
@@ -137,17 +156,21 @@ def _kernel(flash: Flash, target: Target, instruction: Instruction, tile: Tile, 
     }
     name = kernel_name(flash.group)
     expression = write_expression(flash.group, flash.space, (1, width), arguments)
+    settings |= flash.add_rare(arguments)
+    if isinstance(flash.op, GradientSdpa):
+        settings |= add_gradient(flash, arguments)
     family = [
         *SHARED_FILES,
         "matmul/shared_tile",
         f"mma/{instruction.file}",
         "attention/queries_as_rows" if instruction is MMA_SYNC else "attention/queries_as_columns",
         "attention/operand",
-        "attention/portable",
+        "attention/portable_steps",
+        *loop.files,
     ]
     source = write_source(target, name, settings, arguments, expression, family)
     method = (
-        f"portable attention loop, {instruction.title} on {flash.element_type}, {tile.rows} x {_tile_keys(flash)} tiles"
+        f"portable {loop.title}, {instruction.title} on {flash.element_type}, {tile.rows} x {_tile_keys(flash)} tiles"
         + flash.remarks
     )
     return Kernel(name, source, Geometry(flash.tile_count(tile.rows), threads, shared_memory), arguments, method, notes)

@@ -1,0 +1,126 @@
+// The loop for attention's gradients on any GPU.
+//
+// Each of a tile's products needs one operand in shared memory: k, then v, then k once more, transposed. OF_VALUES
+// they are k and a transposed v. Each loads during the product before its own. They may take turns in one buffer:
+// SHARES_BUFFER.
+
+using GradientOperand = Operand<DO_PORT, DO, VALUE_SIZE, void, 0, DO_HAS_RUNS>;
+
+// Rows that move on into registers give up their room.
+constexpr int GRADIENTS_AT = HOLDS_QUERIES ? 0 : QueryOperand::PANELS * QUERY_PANEL_BYTES;
+constexpr int KEYS_AT = GRADIENTS_AT + (HOLDS_QUERIES || OF_VALUES ? 0 : GradientOperand::PANELS * QUERY_PANEL_BYTES);
+constexpr int VALUES_AT = KEYS_AT + (SHARES_BUFFER ? 0 : KeyOperand::PANELS * PANEL_BYTES);
+constexpr int TRANSPOSED_AT = VALUES_AT + (SHARES_BUFFER || OF_VALUES ? 0 : ValueOperand::PANELS * PANEL_BYTES);
+static_assert(TRANSPOSED_AT + RESULT_PANELS * PANEL_BYTES <= SHARED_BYTES);
+
+// The statistics of a lane's scores. Transposed, they change with every tile, and a wave's lanes each load a share.
+struct WaveStatistics {
+  static constexpr int COUNT = IS_TRANSPOSED ? (TILE_KEYS + WAVE_SIZE - 1) / WAVE_SIZE : Step::OWN_QUERIES;
+  Statistics held[COUNT];
+
+  DEVICE void load(const WaveSums& wave, const Walk& walk) {
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+      const Index query = IS_TRANSPOSED ? walk.key + i * WAVE_SIZE + wave.lane : wave.row(0, i).row;
+      held[i] = Statistics::of(wave.args, wave.work, walk.head, query);
+    }
+  }
+
+  DEVICE Accumulator of_score(int lane, int n, Accumulator Statistics::*which) const {
+    if constexpr (!IS_TRANSPOSED) return held[Step::own_query(n)].*which;
+    else return exchanged(held[Step::key(0, n) / WAVE_SIZE].*which, lane ^ u32(Step::key(lane, n)) % WAVE_SIZE);
+  }
+};
+
+struct Wave : WaveSums {
+  static_assert(ROW_ATOMS == 1);
+  const Dropout dropout{args};
+  OwnRows<HEAD_SIZE, 0> queries{lane, index};
+  OwnRows<VALUE_SIZE, GRADIENTS_AT> gradients{lane, index};
+  WaveStatistics statistics;
+
+  DEVICE Wave(const Arguments& args, const Work& work) : WaveSums(args, work) {}
+
+  DEVICE void weigh(const Walk& walk, const Scores& scores, const Scores& dp) {
+    const Work seen = walk.seen(work);
+    const Accumulator slope = walk.slope(args);
+    const int lane = afresh(this->lane);
+    auto row_of = [&](int n) { return Row{args, seen, row(0, Step::own_query(n)).row}; };
+    Accumulator values[OWN_SCORES];
+    UNROLL for (int n = 0; n < OWN_SCORES; ++n) {
+      const Accumulator shift = statistics.of_score(lane, n, &Statistics::shift);
+      values[n] = row_of(n).logit(scores(0, n), walk.key + Step::key(lane, n), scale, slope) - shift;
+    }
+    if (!unmasked.has_all_of_tile(walk.key)) mask(0, walk.key, values);
+    UNROLL for (int n = 0; n < OWN_SCORES; n += 2) {
+      auto delta = [&](int i) { return OF_VALUES ? 0 : statistics.of_score(lane, i, &Statistics::delta); };
+      const Accumulator products[2] = {dp(0, n), dp(0, n + 1)}, deltas[2] = {delta(n), delta(n + 1)};
+      weigh_pair(dropout, row_of(n), walk.key + Step::key(lane, n), values + n, products, deltas);
+    }
+    set_weights(0, values);
+  }
+
+  DEVICE void finish() {
+    UNROLL for (int own = 0; own < Step::OWN_QUERIES; ++own) {
+      change_sums(0, own, Normalizer{1, row(0, own).row >= work.end_row()});
+    }
+    write_result();
+  }
+};
+
+KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
+  const Work work(args, position_of_block<CHIPLETS>(args.tiles));
+  Walk walk(args, work, work.key_tiles(args));
+  const KeyOperand k(args, work.batch);
+  const ValueOperand v(args, work.batch);
+  auto fetch = [&](auto& staged, const auto& operand, Port port) INLINED {
+    const Index head = walk.head_of(args, port), count = walk.is_over() ? 0 : work.key_length - walk.key;
+    staged.fetch(count, [&](int row, int column) { return operand.read(head, walk.key + row, column); });
+  };
+  auto load = [&](auto& rows, const auto& operand, Port port) INLINED {
+    const Index head = walk.head_of(args, port);
+    rows.load(work, [&](Index row, int column) { return operand.read(head, row, column); });
+  };
+  auto row_of_key = [](int key) { return Step::row_of_key(key); };
+
+  Wave wave(args, work);
+  load(wave.queries, QueryOperand(args, work.batch), Q_PORT);
+  if constexpr (!OF_VALUES) load(wave.gradients, GradientOperand(args, work.batch), DO_PORT);
+  if constexpr (!IS_TRANSPOSED) wave.statistics.load(wave, walk);
+  Staged<TILE_KEYS, KeyOperand::PANELS, 1> keys;
+  fetch(keys, k, K_PORT);
+
+  _Pragma("unroll 1") while (!walk.is_over()) {
+    // A wave whose rows keep none of these keys only helps to load them.
+    const bool is_needed = wave.needed.has_any_of_tile(walk.key);
+    Staged<TILE_KEYS, RESULT_PANELS, TRANSPOSED_KEYS> transposed;
+    Scores scores, dp;
+    if constexpr (SHARES_BUFFER) sync_block();
+    keys.commit(shared_memory + KEYS_AT, row_of_key);
+    if constexpr (IS_TRANSPOSED) wave.statistics.load(wave, walk);
+    if constexpr (OF_VALUES) {
+      fetch(transposed, v, V_PORT);
+      sync_block();
+      if (is_needed) wave.queries.multiply(scores, KEYS_AT);
+    } else {
+      Staged<TILE_KEYS, ValueOperand::PANELS, 1> values;
+      fetch(values, v, V_PORT);
+      sync_block();
+      if (is_needed) wave.queries.multiply(scores, KEYS_AT);
+
+      if constexpr (SHARES_BUFFER) sync_block();
+      values.commit(shared_memory + VALUES_AT, row_of_key);
+      fetch(transposed, k, K_PORT);
+      sync_block();
+      if (is_needed) wave.gradients.multiply(dp, VALUES_AT);
+    }
+    if (is_needed) wave.weigh(walk, scores, dp);
+
+    if constexpr (SHARES_BUFFER) sync_block();
+    transposed.commit_transposed(shared_memory + TRANSPOSED_AT);
+    walk.advance();
+    fetch(keys, k, K_PORT);
+    sync_block();
+    if (is_needed) wave.add_weighted(TRANSPOSED_AT);
+  }
+  wave.finish();
+}

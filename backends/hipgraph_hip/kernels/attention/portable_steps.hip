@@ -1,0 +1,185 @@
+// What the portable loops of attention and of its gradients share. `Mma` and `Step` are all that differs between GPUs.
+//
+// A block takes TILE_ROWS rows of the result, and each wave keeps the sums of WAVE_ROWS of them in registers. For each
+// tile of keys a wave multiplies its rows by the keys, makes weights of the products, and adds up weighted rows.
+
+constexpr int WAVE_ROWS = TILE_ROWS / WAVES, ROW_ATOMS = WAVE_ROWS / Step::QUERIES;
+constexpr int KEY_ATOMS = TILE_KEYS / Step::ACROSS, RESULT_ATOMS = (RESULT_SIZE + Step::ACROSS - 1) / Step::ACROSS;
+constexpr int OWN_SCORES = KEY_ATOMS * Mma::VALUES, OWN_CHUNKS = OWN_SCORES / CHUNK_K;
+constexpr int STEP_K = Mma::CHUNKS * CHUNK_K, PANEL_STEPS = TILE_K / STEP_K;
+constexpr int PANEL_BYTES = TILE_K * ROW_BYTES, QUERY_PANEL_BYTES = TILE_ROWS * ROW_BYTES;
+constexpr int RESULT_PANELS = (RESULT_SIZE + TILE_K - 1) / TILE_K;
+static_assert(TILE_KEYS == TILE_K && OWN_SCORES % CHUNK_K == 0);
+
+// A thread transposes as many keys at once as leaves none idle.
+constexpr int OWN_VALUE_CHUNKS = RESULT_PANELS * TILE_KEYS * ROW_CHUNKS / THREADS;
+constexpr int TRANSPOSED_KEYS = OWN_VALUE_CHUNKS >= CHUNK_K ? CHUNK_K : OWN_VALUE_CHUNKS >= 4 ? 4 : 2;
+
+// The result leaves through shared memory, where it changes from the instruction's layout to runs of a row. A strip
+// is one atom of a wave's rows, by TILE_K columns. The padding spreads its rows over the banks.
+constexpr int STRIP_ATOMS = TILE_K / Step::ACROSS, STRIP_PITCH = TILE_K + CHUNK_BYTES / sizeof(Accumulator);
+static_assert(WAVES * Step::QUERIES * STRIP_PITCH * sizeof(Accumulator) <= SHARED_BYTES);
+
+template <class T>
+DEVICE Run<T, CHUNK_K> rounded_weights(const Accumulator* weights) {
+#ifndef HAS_BF16_PAIR
+  // Ties may go up, and a NaN from 16-bit operands stays one. That saves most of the cost of rounding by hand.
+  constexpr u32 HALF = 0x8000;
+  if constexpr (is_same<T, bf16>) {
+    return Run<T, CHUNK_K>::of_bits([&](int i) { return (bits_of(weights[i]) + HALF) >> 16; });
+  }
+#endif
+  return Run<T, CHUNK_K>::of_values([&](int i) { return weights[i]; });
+}
+
+// A wave's products of its rows and a tile of keys.
+struct Scores {
+  Mma::Sums atoms[ROW_ATOMS][KEY_ATOMS] = {};
+
+  DEVICE Accumulator operator()(int i, int n) const { return Mma::value(atoms[i][n / Mma::VALUES], n % Mma::VALUES); }
+};
+
+// A wave's rows of an operand that is SIZE wide. They are in shared memory from AT on, or else move on into registers.
+template <int SIZE, int AT>
+struct OwnRows {
+  static constexpr int STEPS = (SIZE + STEP_K - 1) / STEP_K, UNROLLED_STEPS = HOLDS_QUERIES ? STEPS : 2;
+  const int lane, index;
+  Mma::Fragment held[ROW_ATOMS][HOLDS_QUERIES ? STEPS : 1];
+
+  // The whole block takes part. `read(row, column)` gives a chunk.
+  template <class Read>
+  DEVICE void load(const Work& work, Read read) {
+    Staged<TILE_ROWS, (SIZE + TILE_K - 1) / TILE_K, 1> staged;
+    const Index first = work.first_row;
+    staged.fetch(work.end_row() - first, [&](int row, int column) { return read(first + row, column); });
+    staged.commit(shared_memory + AT, [](int row) { return row; });
+    sync_block();
+    if constexpr (HOLDS_QUERIES) {
+      UNROLL for (int i = 0; i < ROW_ATOMS; ++i) {
+        UNROLL for (int step = 0; step < STEPS; ++step) held[i][step] = fragment(i, step);
+      }
+      sync_block();
+    }
+  }
+
+  DEVICE Mma::Fragment fragment(int i, int step) const {
+    const Cursor cursor = Step::query_cursor(index * WAVE_ROWS, lane);
+    return Mma::load(shared_memory + AT + step / PANEL_STEPS * QUERY_PANEL_BYTES,
+                     cursor.plus(i * Step::QUERIES, step % PANEL_STEPS * Mma::CHUNKS));
+  }
+
+  // Adds their products with the tile at `keys_at` to `scores`.
+  DEVICE void multiply(Scores& scores, int keys_at) const {
+    const Cursor cursor = {afresh(Step::operand_cursor(lane).offset)};
+    _Pragma("unroll UNROLLED_STEPS") for (int step = 0; step < STEPS; ++step) {
+      const u8* panel = shared_memory + keys_at + step / PANEL_STEPS * PANEL_BYTES;
+      Mma::Fragment q[ROW_ATOMS];
+      UNROLL for (int i = 0; i < ROW_ATOMS; ++i) q[i] = HOLDS_QUERIES ? held[i][step] : fragment(i, step);
+      UNROLL for (int j = 0; j < KEY_ATOMS; ++j) {
+        const Mma::Fragment k = Mma::load(panel, cursor.plus(j * Step::ACROSS, step % PANEL_STEPS * Mma::CHUNKS));
+        UNROLL for (int i = 0; i < ROW_ATOMS; ++i) Step::multiply(scores.atoms[i][j], q[i], k);
+      }
+      UNROLL for (int n = 0; n < ROW_ATOMS * KEY_ATOMS; ++n) compute_by_now(scores.atoms[n / KEY_ATOMS][n % KEY_ATOMS]);
+    }
+  }
+};
+
+// A wave's rows of the result.
+struct WaveSums {
+  const Arguments& args;
+  const Work& work;
+  const int lane = u32(thread_index()) % WAVE_SIZE, index = same_in_wave(u32(thread_index()) / WAVE_SIZE);
+  const Index first_row = work.first_row + index * WAVE_ROWS;
+  const Keys needed = work.keys_of_any(args, first_row, WAVE_ROWS);
+  const Keys unmasked = work.keys_of_all(args, first_row, WAVE_ROWS);
+  const Accumulator scale = logit_scale(args);
+
+  Chunk weights[ROW_ATOMS][OWN_CHUNKS];
+  Mma::Sums sums[ROW_ATOMS][RESULT_ATOMS] = {};
+
+  DEVICE WaveSums(const Arguments& args, const Work& work) : args(args), work(work) {}
+
+  DEVICE Row row(int i, int own) const { return {args, work, first_row + i * Step::QUERIES + Step::query(lane, own)}; }
+
+  DEVICE void mask(int i, Index first_key, Accumulator* logits) const {
+    // A lane's keys are constants apart, so moving the bounds instead makes each test one comparison.
+    const Index origin = first_key + afresh(Step::key(lane, 0));
+    UNROLL for (int n = 0; n < OWN_SCORES; ++n) {
+      const Keys kept = row(i, Step::own_query(n)).keys();
+      const int key = Step::key(0, n);
+      if ((HAS_LEFT && key < kept.first - origin) || key >= kept.end - origin) logits[n] = -infinity();
+    }
+  }
+
+  DEVICE void set_weights(int i, const Accumulator* values) {
+    UNROLL for (int c = 0; c < OWN_CHUNKS; ++c) weights[i][c] = rounded_weights<Element>(values + c * CHUNK_K);
+  }
+
+  template <class Change>
+  DEVICE void change_sums(int i, int own, Change change) {
+    UNROLL for (int j = 0; j < RESULT_ATOMS; ++j) {
+      UNROLL for (int v = 0; v < Mma::VALUES; ++v) {
+        if (Step::own_query(v) == own) Step::set(sums[i][j], v, change(Mma::value(sums[i][j], v)));
+      }
+    }
+  }
+
+  // Adds the transposed tile at `tile_at`, weighted.
+  DEVICE void add_weighted(int tile_at) {
+    const Cursor cursor = {afresh(Step::operand_cursor(lane).offset)};
+    UNROLL for (int step = 0; step < PANEL_STEPS; ++step) {
+      Mma::Fragment p[ROW_ATOMS];
+      UNROLL for (int i = 0; i < ROW_ATOMS; ++i) p[i] = Step::weights(weights[i], step, lane);
+      UNROLL for (int j = 0; j < RESULT_ATOMS; ++j) {
+        const u8* panel = shared_memory + tile_at + j / STRIP_ATOMS * PANEL_BYTES;
+        const Mma::Fragment v = Mma::load(panel, cursor.plus(j % STRIP_ATOMS * Step::ACROSS, step * Mma::CHUNKS));
+        UNROLL for (int i = 0; i < ROW_ATOMS; ++i) Step::multiply(sums[i][j], p[i], v);
+      }
+      UNROLL for (int n = 0; n < ROW_ATOMS * RESULT_ATOMS; ++n) {
+        compute_by_now(sums[n / RESULT_ATOMS][n % RESULT_ATOMS]);
+      }
+    }
+  }
+
+  DEVICE void write_result() const {
+    Accumulator* strip = reinterpret_cast<Accumulator*>(shared_memory) + index * Step::QUERIES * STRIP_PITCH;
+    _Pragma("unroll 1") for (int number = 0; number < ROW_ATOMS * RESULT_PANELS; ++number) {
+      sync_block();
+      write_strip(strip, number);
+      sync_block();
+      const int atom = number / RESULT_PANELS, panel = number % RESULT_PANELS;
+      finish_strip(strip, first_row + atom * Step::QUERIES, panel * TILE_K);
+    }
+  }
+
+  DEVICE void write_strip(Accumulator* strip, int number) const {
+    UNROLL for (int i = 0; i < ROW_ATOMS; ++i) {
+      UNROLL for (int j = 0; j < RESULT_ATOMS; ++j) {
+        if (i * RESULT_PANELS + j / STRIP_ATOMS != number) continue;  // Registers cannot be indexed at run time.
+        UNROLL for (int v = 0; v < Mma::VALUES; ++v) {
+          const int column = j % STRIP_ATOMS * Step::ACROSS + Step::across(lane, v);
+          strip[Step::query(lane, Step::own_query(v)) * STRIP_PITCH + column] = Mma::value(sums[i][j], v);
+        }
+      }
+    }
+  }
+
+  DEVICE void finish_strip(const Accumulator* strip, Index strip_row, int strip_column) const {
+    constexpr int PER_READ = smaller(WIDTH, int(CHUNK_BYTES / sizeof(Accumulator)));
+    const Point plane = batch_point(args, work.plane);
+    _Pragma("unroll 1") for (u32 run = lane; run < Step::QUERIES * TILE_K / WIDTH; run += WAVE_SIZE) {
+      const int down = run * WIDTH / TILE_K, along = run * WIDTH % TILE_K;
+      if (!is_inside(args, strip_row + down, strip_column + along)) continue;
+      const Point at = product_point(args, plane, strip_row + down, strip_column + along);
+      Expression<1, WIDTH> epilogue;
+      epilogue.load(args, at);
+      Accumulator product[WIDTH];
+      UNROLL for (int read = 0; read < WIDTH; read += PER_READ) {
+        Run<Accumulator, PER_READ> piece;
+        piece.load(strip + down * STRIP_PITCH + along + read);
+        UNROLL for (int j = 0; j < PER_READ; ++j) product[read + j] = piece[j];
+      }
+      epilogue.finish(args, at, product);
+    }
+  }
+};
