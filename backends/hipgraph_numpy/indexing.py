@@ -18,7 +18,7 @@ def gather(x: Array, indices: Array, axis: int, out: Array | None) -> Array:
     else:
         result = x[_along(axis, np.where(is_valid, positions, 0))]
     if not is_valid.all():
-        result[_along(axis, ~is_valid)] = 0
+        result[_along(axis, ~is_valid)] = np.zeros((), result.dtype)
     return result
 
 

@@ -13,7 +13,8 @@ def gather(g: Expansion, node: Node) -> dict[str, Tensor]:
     before, after = x.dims[:axis], x.dims[axis + 1 :]
     dims = (*before, *indices.dims, *after)
     positions = g.reshape(from_the_front(g, indices, x.dims[axis]), (*indices.dims, *(1 for _ in after)))
-    return {"y": g.take(x, [*range(axis), positions, *range(len(dims) - len(after), len(dims))], dims)}
+    fill = float(x.data_type.limits.min) if x.data_type is DataType.FP8_E8M0 else 0.0  # which has no zero
+    return {"y": g.take(x, [*range(axis), positions, *range(len(dims) - len(after), len(dims))], dims, fill)}
 
 
 def scatter(g: Expansion, node: Node) -> dict[str, Tensor]:
