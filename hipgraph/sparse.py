@@ -103,6 +103,8 @@ def _rows(function: str, array: object, axis: int, multiple: int) -> tuple[_Arra
         axis = arguments.axis_of(axis, host.ndim)
         if not 0 <= axis < host.ndim:
             raise GraphError(f"an array of dims {list(host.shape)} has no axis {axis}")
+    if host.dtype == DataType.FP8_E8M0.numpy:
+        raise BindingError(f"{function}: {host.dtype} has no zero, so it cannot be sparse")
     if host.shape[axis] % multiple:
         raise BindingError(f"{function}: axis {axis} of {list(host.shape)} must be a multiple of {multiple} long")
     return np.moveaxis(host, axis, -1), axis
@@ -123,7 +125,7 @@ def _magnitudes(array: _Array) -> _Array:
     data_type = as_data_type(array.dtype)
     if not data_type.is_floating:
         return _bits(np.abs(array))
-    bits, sign = _bits(array), 1 << (8 * array.itemsize - 1)
+    bits, sign = _bits(array), 1 << (data_type.bits - 1)
     if data_type in (DataType.FP8_E4M3_FNUZ, DataType.FP8_E5M2_FNUZ):  # their NaN has the code of -0
         return np.where(bits == sign, bits, bits & (sign - 1))
     return np.asarray(bits & (sign - 1))
@@ -200,7 +202,7 @@ def _weights(tiles: _Array) -> _Array:
     """Magnitudes whose sums are finite. Infinity or NaN outweighs all the finite elements of its tile."""
     count = tiles.shape[-1]
     with np.errstate(invalid="ignore"):  # widening a signalling NaN
-        weights = np.abs(tiles.astype(np.float64)) / (count * count)
+        weights: _Array = np.abs(tiles.astype(np.float64)) / (count * count)
     is_finite = np.isfinite(weights)
     if is_finite.all():
         return weights

@@ -114,6 +114,25 @@ Tests:
   stride_c: [0, 4000]
   stride_d: 4000
 
+# Large enough for a GPU to take its fastest loop.
+- name: many_tiles
+  function: { spmm: [*half, *bf16, *int8_int32, *f8, *bf8] }
+  arguments:
+    - { orderC: C, orderD: C, inEqualOut: true, activation_type: relu }
+    - { orderC: R, orderD: R, alpha_vector_scaling: true }
+  M: 784
+  N: 528
+  K: 640
+  beta: 3
+  bias_vector: true
+
+- name: many_tiles
+  function: { spmm: [*bf16, *f8] }
+  M: 528
+  N: 784
+  K: 640
+  gate_residual: true
+
 - name: prune_eight_bits
   function: { prune_batched: *eight_bits, compress_batched: *eight_bits }
   batch_count: 2

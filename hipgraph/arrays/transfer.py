@@ -19,6 +19,8 @@ def to_host(array: Any) -> NDArray[Any]:
     description = kind.describe(array)
     if not description.dims or 0 in description.dims:
         raise BindingError(f"expected an array with axes and elements, got dims {list(description.dims)}")
+    if description.has_fp4_pairs:
+        raise BindingError("expected an array with one value in each element, got pairs of fp4; unpack it first")
     if description.location == HOST:
         return kind.as_numpy(array)
     if _is_torch(array):

@@ -45,6 +45,8 @@ class SparseMatmul(Matmul):
     def check_pair(self, values: Tensor, metadata: Tensor) -> None:
         if len(values.dims) < 2:
             raise GraphError(f"operands need rank 2 or more, got {values!r}; add an axis with g.reshape")
+        if values.data_type is DataType.FP8_E8M0:
+            raise GraphError(f"the type of {values!r} has no zero, so it cannot be sparse")
         kept = values.dims[self.k_axis]
         if kept % 2:
             raise GraphError(f"a compressed matrix has two values for each {GROUP} along k, got {values!r}")

@@ -8,6 +8,7 @@ from tests.transforms import COVERING_TRANSFORMS
 
 # The first has sparse instructions, and the second expands its tiles.
 ARCHS = ("gfx942", "gfx1100")
+SLOW = pytest.mark.skipif(not TESTS_ALL, reason="each case compiles a kernel; set HIPGRAPH_TEST_ALL=1")
 
 
 def problems_on_amd(stand_in, cases):
@@ -18,15 +19,18 @@ def check_on_amd(stand_in, transform):
     return transform.check("amd")
 
 
-@pytest.mark.parametrize("arch", sample(ARCHS, usually=ARCHS[:1]))
+@SLOW
+@pytest.mark.parametrize("arch", ARCHS)
 def test_a_sample_of_our_cases(machine, arch):
     cases = our_matmuls()
-    assert not machine(arch).run(problems_on_amd, cases if TESTS_ALL and arch == ARCHS[0] else cases[:1])
+    assert not machine(arch).run(problems_on_amd, cases if arch == ARCHS[0] else cases[:3])
 
 
-@pytest.mark.skipif(not TESTS_ALL, reason="set HIPGRAPH_TEST_ALL=1")
+@SLOW
 def test_a_sample_of_hipsparselts_cases(machine, shared):
-    assert not machine(ARCHS[0]).run(problems_on_amd, hipsparselts_matmuls(shared))
+    # Its only row-major operands are too large to emulate, and our cases have some.
+    cases = [case for case in hipsparselts_matmuls(shared) if case.M <= 1024]
+    assert not machine(ARCHS[0]).run(problems_on_amd, cases)
 
 
 @pytest.mark.parametrize("transform", sample(COVERING_TRANSFORMS, usually=COVERING_TRANSFORMS[8:9]), ids=str)

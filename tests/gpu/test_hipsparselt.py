@@ -7,7 +7,7 @@ import torch
 import hipgraph as hg
 from hipgraph import sparse
 from tests.numerics.running import normal
-from tests.sparse.cases import hipsparselts_matmuls, our_matmuls, problems
+from tests.sparse.cases import OURS, cases_of, hipsparselts_matmuls, our_matmuls, problems
 from tests.tools import sample
 from tests.transforms import COVERING_TRANSFORMS, TRANSFORMS
 
@@ -23,6 +23,11 @@ def test_a_sample_of_our_cases(backend, part):
 @pytest.mark.parametrize("part", range(PARTS))
 def test_a_sample_of_hipsparselts_cases(backend, shared, part):
     assert not problems(hipsparselts_matmuls(shared, SAMPLE_SIZE)[part::PARTS], backend)
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_our_large_cases(backend, part):
+    assert not problems([case for case in cases_of(OURS) if case.name == "many_tiles"][part::PARTS], backend)
 
 
 @pytest.mark.parametrize("transform", sample(TRANSFORMS, usually=COVERING_TRANSFORMS), ids=str)

@@ -14,7 +14,7 @@ from hipgraph.data_types import FP8_TYPES
 from tests.numerics.running import assert_same, normal
 
 FLOATING = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, *(fp8.numpy for fp8 in FP8_TYPES)]
-SIGNED = [*FLOATING, np.int8, np.int32, np.int64]
+SIGNED = [*FLOATING, np.int8, np.int32, np.int64, ml_dtypes.int4, ml_dtypes.float4_e2m1fn, ml_dtypes.float6_e3m2fn]
 
 
 def name_of(dtype):
@@ -115,6 +115,7 @@ def test_an_unpruned_group_is_named():
         (lambda: sparse.compress([0, 0, 0, 0], axis=0), "got list"),
         (lambda: sparse.compress(np.ones((0, 4)), axis=1), "elements"),
         (lambda: sparse.compress(np.ones(4, np.complex64), axis=0), "not a supported data type"),
+        (lambda: sparse.prune(np.ones(4, ml_dtypes.float8_e8m0fnu), axis=0), "no zero"),
         (lambda: sparse.decompress(np.ones(4), np.ones(2, np.uint8), axis=0), r"must be uint8 \[1\]"),
         (lambda: sparse.decompress(np.ones(4), np.array([0x54], np.uint8), axis=0), r"\[4:8\] is 0x5"),
     ],

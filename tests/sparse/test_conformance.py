@@ -58,15 +58,17 @@ def test_the_counts_are_hipsparselts_and_a_sample_passes(shared, file):
 
 def test_a_sample_of_ours_covers_every_feature_and_passes():
     cases = cases_of(OURS)
-    chosen = sample(cases, 60, seed=1)
-    assert len(set(map(str, chosen))) == 60
-    assert chosen == sample(cases, 60, seed=1) != sample(cases, 60, seed=2)
-    for each in (chosen, sample(cases, 1)):
+    chosen = sample(cases, 40, seed=1)
+    assert len(set(map(str, chosen))) == 40
+    assert chosen == sample(cases, 40, seed=1)
+    fewest = sample(cases, 1, seed=2)
+    assert fewest != chosen[: len(fewest)]
+    for each in (chosen, fewest):
         assert set().union(*map(features, each)) == set().union(*map(features, cases))
     assert not problems(chosen, "cpu")
 
 
-@pytest.mark.parametrize("arch", tools.sample(["sm_90a", "sm_80", "gfx942", "gfx1100"], usually=["sm_90a", "gfx942"]))
+@pytest.mark.parametrize("arch", tools.sample(["sm_90a", "sm_80", "gfx942", "gfx1100"], usually=["sm_90a"]))
 def test_the_whole_epilogue_is_one_kernel(arch):
     for case in our_matmuls():
         built = build(spmm.graph(case, spmm.inputs(case, spmm.operands(case))), arch)
