@@ -13,6 +13,10 @@ from torch import Tensor, fx
 from torch._subclasses import FakeTensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from hipgraph.errors import BackendError
+
+_SEEDS = 1 << 62
+
 
 def keep_attention_whole(module: fx.GraphModule) -> None:
     for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
@@ -40,12 +44,13 @@ def _traced_attention(
     """`order` lists the result's axes from the outermost. The code that follows may rely on PyTorch's layout."""
     is_plain = all(x.ndim == 4 and x.shape[0] == query.shape[0] for x in (query, key, value))
     is_plain = is_plain and (enable_gqa or query.shape[1] == key.shape[1] == value.shape[1])
-    if dropout_p or not is_plain or (attn_mask is not None and attn_mask.requires_grad):
+    if not 0 <= dropout_p < 1 or not is_plain or (attn_mask is not None and attn_mask.requires_grad):
         return scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     operands = map(_autocast, (query, key, value, attn_mask))
-    result: Tensor = ATTENTION(*operands, None, 0 if is_causal else None, scale, order)[0]
+    seed = torch.randint(_SEEDS, (1,), device=query.device) if dropout_p else None
+    result: Tensor = ATTENTION(*operands, None, 0 if is_causal else None, scale, dropout_p, seed, order)[0]
     return result
 
 
@@ -55,7 +60,7 @@ def _autocast(x: Tensor | None) -> Tensor | None:
     return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
 
 
-# The two ops' own bodies run only where hipgraph refuses them.
+# The two ops share their first nine arguments. Their own bodies run only where hipgraph refuses them.
 
 
 @torch.library.custom_op("hipgraph::attention", mutates_args=())
@@ -67,10 +72,13 @@ def _attention(
     left: int | None,
     right: int | None,
     scale: float | None,
+    dropout: float,
+    seed: Tensor | None,
     order: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
     """The result and each row's log-sum-exp. Query i keeps key j if i - left < j <= i + right."""
-    result, statistics = _empty_results(q, k, v, mask, left, right, scale, order)
+    _refuse_dropout(q, k, dropout)
+    result, statistics = _empty_results(q, k, v, order)
     with torch.autocast(q.device.type, enabled=False):
         scores = _scores(q, k, mask, left, right, scale)
         statistics.copy_(scores.logsumexp(-1, keepdim=True))
@@ -86,6 +94,8 @@ def _attention_backward(
     left: int | None,
     right: int | None,
     scale: float | None,
+    dropout: float,
+    seed: Tensor | None,
     o: Tensor,
     statistics: Tensor,
     do: Tensor,
@@ -93,11 +103,21 @@ def _attention_backward(
     def summed_over_group(gradient: Tensor, x: Tensor) -> Tensor:
         return torch.empty_like(x).copy_(gradient.unflatten(1, (x.shape[1], -1)).sum(2))
 
+    _refuse_dropout(q, k, dropout)
     with torch.autocast(q.device.type, enabled=False):
         p, do = _probabilities(_scores(q, k, mask, left, right, scale), statistics), _for_each_head(do, q)
         ds = p * (do @ _for_each_head(v, q).mT - (do * o).sum(-1, keepdim=True)) * _scale(q, scale)
         dq, dk, dv = ds @ _for_each_head(k, q), ds.mT @ _for_each_head(q, q), p.mT @ do
         return summed_over_group(dq, q), summed_over_group(dk, k), summed_over_group(dv, v)
+
+
+def _refuse_dropout(q: Tensor, k: Tensor, dropout: float) -> None:
+    """Only hipgraph knows which probabilities a seed drops."""
+    if dropout and q.numel() and k.numel():
+        raise BackendError(
+            "attention with dropout cannot run in hipgraph here, as when its sizes depend on data; "
+            "call it in a function under torch.compiler.disable"
+        )
 
 
 def _scores(
@@ -142,13 +162,13 @@ def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Ten
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output)
-    ctx.numbers = inputs[4:7]
+    ctx.save_for_backward(*inputs[:4], inputs[8], *output)
+    ctx.numbers = inputs[4:8]
 
 
 def _gradients(ctx: Any, do: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    *operands, o, statistics = ctx.saved_tensors
-    return *ATTENTION_BACKWARD(*operands, *ctx.numbers, o, statistics, do), *[None] * 5
+    *operands, seed, o, statistics = ctx.saved_tensors
+    return *ATTENTION_BACKWARD(*operands, *ctx.numbers, seed, o, statistics, do), *[None] * 7
 
 
 _attention.register_autograd(_gradients, setup_context=_save)

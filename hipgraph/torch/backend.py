@@ -11,6 +11,8 @@ from hipgraph.errors import BackendError
 from hipgraph.torch.attention import keep_attention_whole
 from hipgraph.torch.compiled import CompiledGraph
 from hipgraph.torch.decompositions import DECOMPOSITIONS
+from hipgraph.torch.masks import replace_constant_masks
+from hipgraph.torch.sizes import add_static_forms
 
 _OPTIONS = ("backend", "fuse", "autotune", "tf32")
 _MODES: dict[str, dict[str, Any]] = {
@@ -41,6 +43,13 @@ def compile_captured(
     return aot_autograd(
         fw_compiler=compile_aten,
         decompositions=DECOMPOSITIONS,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_forward_and_backward,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
+
+
+def _forward_and_backward(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
+    """Once the two are apart, the backward graph cannot tell that a mask which it is handed is constant."""
+    add_static_forms(joint.graph)
+    replace_constant_masks(joint.graph)
+    return min_cut_rematerialization_partition(joint, *arguments, **keywords)

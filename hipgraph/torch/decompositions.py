@@ -18,8 +18,7 @@ _FROM_PYTORCH = """
     mish_backward sigmoid_backward softplus_backward tanh_backward threshold_backward
     huber_loss_backward mse_loss_backward nll_loss_backward smooth_l1_loss_backward
     _log_softmax_backward_data _softmax_backward_data native_dropout_backward select_backward slice_backward
-    native_batch_norm_backward native_group_norm_backward native_layer_norm_backward _fused_rms_norm_backward
-    cudnn_batch_norm_backward
+    cudnn_batch_norm_backward native_group_norm_backward
 """
 
 

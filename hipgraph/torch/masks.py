@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from hipgraph.torch import nodes
 from hipgraph.torch.attention import ATTENTION, ATTENTION_BACKWARD, band
@@ -32,7 +33,8 @@ def replace_constant_masks(graph: fx.Graph) -> None:
 
     @functools.cache
     def sides(mask: fx.Node, queries: int, keys: int) -> tuple[int | None, int | None] | None:
-        return _sides(value(mask), queries, keys)
+        with unset_fake_temporarily():
+            return _sides(value(mask), queries, keys)
 
     for node in graph.nodes:
         if node.target in (ATTENTION, ATTENTION_BACKWARD) and node.args[_MASK] in constants:

@@ -51,31 +51,34 @@ class Partition:
         """A node for PyTorch runs before the open segment if it can. If not, it waits until a segment needs it."""
         segment: dict[fx.Node, None] = {}
         waiting: dict[fx.Node, None] = {}
+        waiting_effects: list[fx.Node] = []
         device: torch.device | None = None
 
         def close() -> None:
             self.steps += [list(segment), *waiting] if segment else waiting
             segment.clear()
             waiting.clear()
+            waiting_effects.clear()
 
         for node in graph.nodes:
             if node.op != "call_function" or node in self.free_views:
                 continue
             sources = set(map(self._source, node.all_input_nodes))
-            follows_a_write = any(map(nodes.writes, waiting))
+            follows_a_write = any(map(nodes.writes, waiting_effects))
             if nodes.is_pick(node) and self._is_converted(node.all_input_nodes[0]):
                 continue
             if self._is_converted(node):
-                if follows_a_write or device_of(node) != device or not sources.isdisjoint(waiting):
+                if follows_a_write or device_of(node) != device or not waiting.keys().isdisjoint(sources):
                     close()
                 device = device_of(node)
                 segment.update(dict.fromkeys([node, *nodes.results_of(node)]))
                 continue
             # Random numbers are drawn in the program's order.
-            is_out_of_turn = not nodes.is_pure(node) and not all(map(nodes.is_pure, waiting))
+            is_out_of_turn = waiting_effects and not nodes.is_pure(node)
             is_dependent = any(source in segment or source in waiting for source in sources)
             if is_dependent or is_out_of_turn or follows_a_write or nodes.writes(node):
                 waiting[node] = None
+                waiting_effects += [] if nodes.is_pure(node) else [node]
             else:
                 self.steps.append(node)
         close()

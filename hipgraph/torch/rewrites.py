@@ -46,6 +46,11 @@ def _detach_from_empty_tensors(node: fx.Node) -> None:
         (parts, axis), _ = nodes.arguments_of(node)
         kept = [part for part in parts if not _is_empty(part)]
         node.args, node.kwargs = (kept, axis), {}
+    elif node.target is aten.native_batch_norm_backward.default:
+        # In evaluation, the statistics that the forward pass saved may be empty.
+        node.args = tuple(
+            None if isinstance(x, fx.Node) and x in node.args[5:7] and _is_empty(x) else x for x in node.args
+        )
 
 
 def _merge_equal_nodes(graph: fx.Graph) -> None:

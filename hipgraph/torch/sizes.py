@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._subclasses import FakeTensor
@@ -33,8 +34,6 @@ class Symbols:
 
     def substituted(self, graph: fx.Graph, values: Sequence[Any]) -> fx.Graph:
         """A copy in which each node has its form, and arithmetic on known sizes is done."""
-        import sympy  # PyTorch has loaded it
-
         known = dict(zip((*self._numbers, *self._measures), map(sympy.sympify, values), strict=True))
         evaluator, copy = _Evaluator(known), fx.Graph()
         copies: dict[fx.Node, Any] = {}
@@ -47,6 +46,13 @@ class Symbols:
             if number is not None:
                 copies[node] = number
         return copy
+
+
+def add_static_forms(graph: fx.Graph) -> None:
+    """Gives each node its form, or None if that has a symbol."""
+    evaluator = _Evaluator({})
+    for node in graph.nodes:
+        node.meta[FORM] = evaluator.form(node.meta.get("val"))
 
 
 class _Evaluator:

@@ -10,11 +10,21 @@ from torch import fx
 from hipgraph.errors import GraphError
 from hipgraph.tensor import Tensor
 from hipgraph.torch import nodes
-from hipgraph.torch.converters import attention, indexing, norms, pointwise, products, reductions, sources, views
+from hipgraph.torch.converters import (
+    attention,
+    indexing,
+    norms,
+    pointwise,
+    products,
+    reductions,
+    sources,
+    views,
+    windows,
+)
 from hipgraph.torch.converters.builder import CONVERTERS, TYPES, Builder, UnsupportedError, require
 from hipgraph.torch.nodes import Form, form_of
 
-__all__ = ["attention", "indexing", "norms", "pointwise", "products", "reductions", "sources", "views"]
+__all__ = ["attention", "indexing", "norms", "pointwise", "products", "reductions", "sources", "views", "windows"]
 
 # The result's form has the effect of these keywords already.
 _PLACEMENT = {"dtype", "layout", "device", "memory_format", "non_blocking", "pin_memory", "requires_grad", "implicit"}
@@ -49,9 +59,9 @@ def why_not_converted(node: fx.Node) -> str | None:
     """Tries the node in a graph of its own."""
     try:
         require(not nodes.writes(node), "it writes into an input")
-        require(torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()) or node.target in CONVERTERS,
-                "it draws from PyTorch's random generator")  # fmt: skip
-        require(node.target in CONVERTERS, "hipgraph has no converter for it")
+        if node.target not in CONVERTERS:
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            return "it draws from PyTorch's random generator" if is_random else "hipgraph has no converter for it"
         _check_tensors(node)
         _check_arguments(node)
         g = Builder()

@@ -5,35 +5,42 @@ from typing import Any
 
 import torch
 
-from hipgraph.building.attention import Window
+from hipgraph.building.attention_options import Dropout, Window
 from hipgraph.tensor import Tensor
-from hipgraph.torch.attention import ATTENTION
+from hipgraph.torch.attention import ATTENTION, ATTENTION_BACKWARD
 from hipgraph.torch.converters.builder import Builder, converts, require
 from hipgraph.torch.nodes import aten
 
 
-def _band(q: Tensor, k: Tensor, left: int | None, right: int | None) -> dict[str, Any]:
-    if left is None and right is None:
-        return {}
-    if left is None and right and right == k.dims[2] - q.dims[2]:
-        return {"causal": "bottom_right"}
-    return {"window": Window(left, right, "top_left")}
-
-
-@converts(ATTENTION)
-def attention(
-    g: Builder,
+def _options(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
     mask: Tensor | None,
     left: int | None,
     right: int | None,
     scale: float | None,
-    _order: Any = None,
-) -> Sequence[Tensor]:
-    options = {"bias": mask, "scale": scale, "data_type": g.out.data_type, **_band(q, k, left, right)}
+    dropout: float = 0.0,
+    seed: Tensor | None = None,
+) -> dict[str, Any]:
+    options: dict[str, Any] = {"bias": mask, "scale": scale, "dropout": Dropout(dropout, seed) if dropout else None}
+    if left is None and right and right == k.dims[2] - q.dims[2]:
+        options["causal"] = "bottom_right"
+    elif (left, right) != (None, None):
+        options["window"] = Window(left, right, "top_left")
+    return options
+
+
+@converts(ATTENTION)
+def attention(g: Builder, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Sequence[Tensor]:
+    *settings, _order = others
+    options = {**_options(q, k, *settings), "data_type": g.out.data_type}
     return g.sdpa(q, k, v, stats=True, **options) if g.uses_result(1) else [g.sdpa(q, k, v, **options)]
+
+
+@converts(ATTENTION_BACKWARD)
+def attention_backward(g: Builder, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Sequence[Tensor]:
+    *settings, o, statistics, do = others
+    return g.sdpa_backward(q, k, v, o, do, statistics, **_options(q, k, *settings), data_type=g.out.data_type)
 
 
 @converts(
@@ -53,7 +60,8 @@ def pytorch_attention(g: Builder, q: Tensor, k: Tensor, v: Tensor, *others: Any,
     is_flash = g.node.target is aten._scaled_dot_product_flash_attention.default
     require(not (is_flash and given["is_causal"] and q.dims[2] != k.dims[2]), "its causal mask is not square")
     mask = given.get("attn_mask", given.get("attn_bias"))
-    return attention(g, q, k, v, mask, None, 0 if given["is_causal"] else None, given["scale"])
+    options = _options(q, k, mask, None, 0 if given["is_causal"] else None, given["scale"])
+    return [g.sdpa(q, k, v, **options, data_type=g.out.data_type)]
 
 
 def rotary_embedding(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

@@ -13,8 +13,10 @@ import torch
 
 from hipgraph import layout
 from hipgraph.data_types import DataType
+from hipgraph.layout import Dims
 from hipgraph.tensor import Tensor
 from hipgraph.torch.converters.builder import Builder, converts, require
+from hipgraph.torch.converters.pointwise import scaled
 from hipgraph.torch.nodes import aten, form_of, writes
 
 
@@ -107,13 +109,30 @@ def index_copy(g: Builder, x: Tensor, axis: int, index: Tensor, new: Tensor) -> 
 
 @converts(aten.index_put.default)
 def index_put(g: Builder, x: Tensor, indices: Sequence[Tensor | None], new: Tensor, accumulates: bool) -> Tensor:
-    require(not accumulates, "it accumulates")
     given = _indexed_axes(indices)
     require(len(given) == 1, "it indexes several axes")
     ((axis, index),) = given.items()
     index_shape = form_of(g.node.args[1][axis]).shape  # type: ignore[index]
     new = g.stretched(new, (*x.dims[:axis], *index_shape, *x.dims[axis + 1 :]) or (1,))
-    return index_copy(g, x, axis, index, new)
+    return x + _summed(g, new, index, x.dims, axis) if accumulates else index_copy(g, x, axis, index, new)
+
+
+def _summed(g: Builder, slices: Tensor, index: Tensor, dims: Dims, axis: int) -> Tensor:
+    """Zeros of `dims`, with each slice added at its index."""
+    require(slices.data_type.is_floating, "it accumulates integers")
+    axis %= len(dims)
+    return g._gather_backward(g.shaped(slices, (*dims[:axis], *index.dims, *dims[axis + 1 :])), index, dims, axis)
+
+
+@converts(aten.index_add.default)
+def index_add(g: Builder, x: Tensor, axis: int, index: Tensor, slices: Tensor, *, alpha: Any) -> Tensor:
+    return x + scaled(g, _summed(g, slices, index, x.dims, axis), alpha)
+
+
+@converts(aten.embedding_dense_backward.default)
+def embedding_backward(g: Builder, dy: Tensor, index: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
+    require(not by_frequency, "it scales by frequency")
+    return _summed(g, dy, g.where(g.cmp_eq(index, padding), rows, index), g.out.dims, 0)
 
 
 @converts(aten.scatter.value)

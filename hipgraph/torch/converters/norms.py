@@ -1,6 +1,7 @@
 """Norms."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -9,15 +10,15 @@ from hipgraph.torch.converters.builder import Builder, converts, require
 from hipgraph.torch.nodes import aten
 
 
-def _or_filled(g: Builder, parameter: Tensor | None, dims: Sequence[int], value: float) -> Tensor:
-    return g.filled(dims, value, g.out.data_type) if parameter is None else parameter
+def _or_ones(g: Builder, scale: Tensor | None, dims: Sequence[int], x: Tensor) -> Tensor:
+    return g.filled(dims, 1, x.data_type) if scale is None else scale
 
 
 @converts(aten.native_layer_norm.default)
 def layer_norm(
     g: Builder, x: Tensor, shape: Sequence[int], scale: Tensor | None, bias: Tensor | None, epsilon: float
 ) -> Sequence[Tensor]:
-    return g.layernorm(g.before_widening(x), _or_filled(g, scale, shape, 1), bias, epsilon=epsilon, stats=True)
+    return g.layernorm(g.before_widening(x), _or_ones(g, scale, shape, x), bias, epsilon=epsilon, stats=True)
 
 
 @converts(aten._fused_rms_norm.default)
@@ -26,7 +27,7 @@ def fused_rms_norm(
 ) -> Sequence[Tensor]:
     if epsilon is None:
         epsilon = torch.finfo(torch.promote_types(g.out.dtype, torch.float32)).eps
-    return g.rmsnorm(g.before_widening(x), _or_filled(g, scale, shape, 1), epsilon=epsilon, stats=True)
+    return g.rmsnorm(g.before_widening(x), _or_ones(g, scale, shape, x), epsilon=epsilon, stats=True)
 
 
 @converts(aten.rms_norm.default)
@@ -48,7 +49,7 @@ def group_norm(
 ) -> Sequence[Tensor]:
     group = (channels // groups, positions)
     rows = g.reshape(g.before_widening(x), (batch, groups, *group))
-    y, *statistics = g.layernorm(rows, _or_filled(g, None, group, 1), epsilon=epsilon, stats=True)
+    y, *statistics = g.layernorm(rows, g.filled(group, 1, x.data_type), epsilon=epsilon, stats=True)
     y = g.reshape(y, x.dims)
     y = y if scale is None else y * g.along(scale, 1, len(x.dims))
     return [y if bias is None else y + g.along(bias, 1, len(x.dims)), *statistics]
@@ -67,7 +68,8 @@ def batch_norm(
     epsilon: float,
 ) -> Sequence[Tensor]:
     """y, the mean and inverse deviation that it used, and the next running mean and variance."""
-    scale, bias = _or_filled(g, scale, x.dims[1:2], 1), _or_filled(g, bias, x.dims[1:2], 0)
+    scale = _or_ones(g, scale, x.dims[1:2], x)
+    bias = g.filled(scale.dims, 0, scale.data_type) if bias is None else bias
     if mean is None or variance is None:
         return g.batchnorm(x, scale, bias, epsilon=epsilon, stats=True)
     if is_training:
@@ -96,3 +98,47 @@ def batch_norm_without_running_statistics(
     g: Builder, x: Tensor, scale: Tensor | None, bias: Tensor | None, is_training: bool, momentum: float, epsilon: float
 ) -> Sequence[Tensor]:
     return batch_norm(g, x, scale, bias, None, None, is_training, momentum, epsilon)
+
+
+@converts(aten.native_layer_norm_backward.default)
+def layer_norm_backward(
+    g: Builder,
+    dy: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    inverse: Tensor,
+    scale: Tensor | None,
+    _bias: Tensor | None,
+    _wanted: Sequence[bool],
+) -> Sequence[Tensor]:
+    return g.layernorm_backward(dy, x, _or_ones(g, scale, shape, x), mean=mean, inv_variance=inverse)
+
+
+@converts(aten._fused_rms_norm_backward.default)
+def rms_norm_backward(
+    g: Builder, dy: Tensor, x: Tensor, shape: Sequence[int], inverse: Tensor, scale: Tensor | None, _wanted: Any
+) -> Sequence[Tensor]:
+    return g.rmsnorm_backward(dy, x, _or_ones(g, scale, shape, x), inv_rms=inverse)
+
+
+@converts(aten.native_batch_norm_backward.default)
+def batch_norm_backward(
+    g: Builder,
+    dy: Tensor,
+    x: Tensor,
+    scale: Tensor | None,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    mean: Tensor,
+    inverse: Tensor,
+    is_training: bool,
+    epsilon: float,
+    _wanted: Sequence[bool],
+) -> Sequence[Tensor]:
+    scale, rank = _or_ones(g, scale, x.dims[1:2], x), len(x.dims)
+    if is_training:
+        return g.batchnorm_backward(dy, x, scale, mean=mean, inv_variance=inverse)
+    scale, mean, inverse = (g.along(t, 1, rank) for t in (scale, running_mean, g.rsqrt(running_variance + epsilon)))
+    sums = [g.reduction(t, mode="sum", axes=[0, *range(2, rank)]) for t in (dy * (x - mean) * inverse, dy)]
+    return [dy * (scale * inverse), *sums]

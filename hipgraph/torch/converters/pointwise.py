@@ -186,6 +186,7 @@ def leaky_relu(g: Builder, x: Tensor, slope: float) -> Tensor:
 
 @converts(aten.elu.default)
 def elu(g: Builder, x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    require(input_scale > 0, "its input's scale is not positive")
     return g.where(g.cmp_gt(x, 0), x, g.elu(scaled(g, x, input_scale)) * float(alpha)) * float(scale)
 
 

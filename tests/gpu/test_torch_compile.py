@@ -1,0 +1,127 @@
+"""`torch.compile(backend="hipgraph")` on GPU tensors."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hipgraph.torch import Report
+from tests.torch_backend.models import check_forward, check_generation, padded_tokens, tiny
+from tests.torch_backend.tools import assert_same, check, compiled, numbers, relative_error
+
+DEVICE = "cuda"
+BF16 = {"rtol": 2**-6, "atol": 2**-6}
+
+
+def on_gpu(*shape, **keywords):
+    return numbers(*shape, **keywords).to(DEVICE)
+
+
+@pytest.fixture(autouse=True)
+def true_fp32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def layer(x, w):
+    return F.linear(x, w).relu()
+
+
+def test_it_runs_on_the_current_stream():
+    run, x, w = compiled(layer), torch.zeros(8, 16, device=DEVICE), on_gpu(4, 16)
+    run(x, w)
+    new, stream = on_gpu(8, 16), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(100_000_000)  # work on any other stream would see the old x
+        result = run(x.copy_(new), w)
+    stream.synchronize()
+    assert_same(result, layer(new, w))
+
+
+def test_a_device_graph_captures_it():
+    run, x, w = compiled(layer), torch.zeros(8, 16, device=DEVICE), on_gpu(4, 16)
+    run(x, w)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = run(x, w)
+    x.copy_(on_gpu(8, 16))
+    graph.replay()
+    assert_same(result, layer(x, w))
+
+
+def test_cpu_scalars_are_arguments_and_cpu_arrays_stay_there():
+    def function(x, scalar, host):
+        return x * (scalar + 1), (host * 2).to(x.device) + x
+
+    run, x, host = compiled(function), on_gpu(4), numbers(4)
+    with Report() as report:
+        for value in (2.0, -3.5):
+            assert_same(run(x, torch.tensor(value), host), function(x, torch.tensor(value), host))
+    assert [plan.backend == "cpu" for plan in report.plans] == [False, True, False]
+
+
+def test_autocast():
+    def function(x, w):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            y = F.linear(x, w)
+            return y, F.layer_norm(y, [64]), F.scaled_dot_product_attention(y, x, x, is_causal=True).softmax(-1)
+
+    check(function, on_gpu(2, 2, 40, 64), on_gpu(64, 64) / 8, **BF16)
+
+
+def test_a_cache_is_updated_in_place():
+    def step(cache, position, q):
+        cache.index_copy_(2, position, q * 2)
+        return F.scaled_dot_product_attention(q, cache, cache, torch.arange(4096, device=q.device)[None] <= position)
+
+    cache, position, q = on_gpu(1, 2, 4096, 64), torch.tensor([7], device=DEVICE), on_gpu(1, 2, 1, 64)
+    (plan,) = check(step, cache, position, q).plans
+    assert plan.workspace_size < cache.nbytes
+
+
+def test_dynamic_shapes():
+    run, w = compiled(layer, dynamic=True), on_gpu(4, 16)
+    for rows in (8, 24, 8):
+        assert_same(run(on_gpu(rows, 16), w), layer(on_gpu(rows, 16), w))
+
+
+@pytest.mark.parametrize(
+    "kernel", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+)
+def test_pytorchs_own_attention_kernels_are_converted(kernel):
+    if torch.version.hip and kernel is SDPBackend.CUDNN_ATTENTION:
+        pytest.skip("there is no cuDNN")
+    attention = torch.nn.MultiheadAttention(128, 2, device=DEVICE, dtype=torch.bfloat16).eval().requires_grad_(False)
+    with sdpa_kernel(kernel):
+        check(lambda x: attention(x, x, x, need_weights=False)[0], on_gpu(64, 2, 128, dtype=torch.bfloat16), **BF16)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert", "llama"])
+def test_tiny_transformer(name):
+    check_forward(tiny(name).to(DEVICE), **padded_tokens(DEVICE))
+
+
+def test_tiny_resnet():
+    model = tiny("resnet").to(DEVICE, memory_format=torch.channels_last)
+    check_forward(model, on_gpu(2, 3, 32, 32).contiguous(memory_format=torch.channels_last))
+
+
+def test_generation_with_a_static_cache():
+    check_generation(tiny("llama").to(DEVICE), padded_tokens(DEVICE), "static", count=4)
+
+
+def test_a_training_step():
+    theirs = tiny("gpt2", attn_pdrop=0, embd_pdrop=0, resid_pdrop=0).to(DEVICE).train()
+    ours, tokens = copy.deepcopy(theirs), padded_tokens(DEVICE)["input_ids"]
+
+    def loss(model):
+        return F.cross_entropy(model(tokens, use_cache=False).logits.flatten(0, 1), tokens.flatten())
+
+    loss(theirs).backward()
+    with Report() as report:
+        compiled(loss)(ours).backward()
+    for (name, a), b in zip(ours.named_parameters(), theirs.parameters(), strict=True):
+        assert relative_error(a.grad, b.grad) < 1e-4, name
+    assert len(report.plans) == 2 and not report.left_out, report

@@ -1,0 +1,65 @@
+"""Tiny models with random weights, and what any model must do under the backend."""
+
+import torch
+
+from hipgraph.torch import Report
+from tests.torch_backend.tools import compiled, import_timm, relative_error
+
+TOLERANCE = 1e-4
+VOCABULARY = 64
+
+
+def tiny(name, **settings):
+    import transformers
+
+    torch.manual_seed(0)
+    if name == "resnet":
+        return import_timm().create_model("test_resnet", num_classes=5, zero_init_last=False).eval()
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 64}
+    tokens = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.2}
+    heads = {"num_key_value_heads": 2} if name == "llama" else {}
+    config = transformers.AutoConfig.for_model(name, **{**sizes, **tokens, **heads, **settings})
+    return (transformers.AutoModel if name == "bert" else transformers.AutoModelForCausalLM).from_config(config).eval()
+
+
+def padded_tokens(device="cpu"):
+    tokens = torch.randint(1, VOCABULARY, (2, 6), generator=torch.Generator().manual_seed(0))
+    mask = torch.tensor([[1] * 6, [0, 0, 1, 1, 1, 1]])
+    return {"input_ids": tokens.to(device), "attention_mask": mask.to(device)}
+
+
+def assert_all_in_hipgraph(report):
+    """PyTorch may only allocate empty tensors, and write a cache's length back."""
+    assert report.plans
+    assert {op for op, _ in report.left_out} <= {"aten.empty_strided", "aten.copy_"}, report
+
+
+@torch.no_grad()
+def check_forward(model, *inputs, **named_inputs):
+    expected = model(*inputs, **named_inputs)
+    with Report() as report:
+        result = compiled(model)(*inputs, **named_inputs)
+    if not isinstance(result, torch.Tensor):
+        result, expected = result[0], expected[0]
+    assert relative_error(result, expected) < TOLERANCE
+    assert_all_in_hipgraph(report)
+    assert len(report.plans) == 1
+    return report
+
+
+def check_generation(model, inputs, cache, count):
+    settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+    settings |= {"cache_implementation": cache, "disable_compile": True}
+    expected = model.generate(**inputs, **settings)
+    model.forward = compiled(model.forward, dynamic=None, fullgraph=False)
+    try:
+        with Report() as report:
+            assert torch.equal(model.generate(**inputs, **settings), expected)
+    finally:
+        del model.forward
+    assert_all_in_hipgraph(report)
+    if cache == "static":
+        # At most the length of each layer's cache is copied, and never its keys or values.
+        copies = sum(count for (op, _), count in report.left_out.items() if op == "aten.copy_")
+        assert copies <= len(report.plans) * model.config.num_hidden_layers, report
+    return report

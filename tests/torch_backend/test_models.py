@@ -1,0 +1,74 @@
+"""Models from `transformers` and `timm`, unchanged."""
+
+import pytest
+import torch
+
+from benchmarks import models as benchmark
+from tests.tools import TESTS_ALL, sample
+from tests.torch_backend.models import check_forward, check_generation, padded_tokens, tiny
+from tests.torch_backend.tools import import_timm, numbers
+
+PROMPT = "The quick brown fox jumps over"
+published = pytest.mark.skipif(not TESTS_ALL, reason="it downloads weights; set HIPGRAPH_TEST_ALL=1")
+
+
+@pytest.mark.parametrize(
+    ("name", "whole_ops"),
+    [("gpt2", {"aten.gelu"}), ("bert", {"aten.native_layer_norm"}), ("llama", {"aten.rms_norm", "rotary_embedding"})],
+)
+def test_tiny_transformer(name, whole_ops):
+    assert check_forward(tiny(name), **padded_tokens()).converted.keys() >= {"hipgraph.attention", *whole_ops}
+
+
+def test_tiny_resnet():
+    check_forward(tiny("resnet"), numbers(1, 3, 32, 32))
+
+
+@pytest.mark.parametrize("cache", sample(["static", "dynamic"], usually=[]))
+def test_tiny_generation(cache):
+    check_generation(tiny("llama"), padded_tokens(), cache, count=4)
+
+
+@pytest.mark.parametrize("name", sample(benchmark.MODELS, usually=[]))
+def test_the_benchmark_runs(name, capsys):
+    import_timm()
+    benchmark.main([name, "--tiny"])
+    _, eager, ours = capsys.readouterr().out.splitlines()
+    errors = [float(line.split("error")[1].split()[0]) for line in (eager, ours)]
+    assert 0 < errors[1] < 1.5 * errors[0]
+
+
+def downloaded(load, name, **settings):
+    from huggingface_hub import constants
+
+    try:
+        return load(name, **settings)
+    except OSError as error:
+        pytest.skip(f"cannot get {name} from {constants.ENDPOINT}: {error}")
+
+
+@published
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_published_language_model(name):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = downloaded(AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32)
+    inputs = downloaded(AutoTokenizer.from_pretrained, name)(PROMPT, return_tensors="pt")
+    check_forward(model, **inputs)
+    for cache in ("static", "dynamic"):
+        check_generation(model, inputs, cache, count=6)
+
+
+@published
+def test_published_sentence_encoder():
+    from transformers import AutoModel, AutoTokenizer
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    inputs = downloaded(AutoTokenizer.from_pretrained, name)([PROMPT, "A dog."], padding=True, return_tensors="pt")
+    check_forward(downloaded(AutoModel.from_pretrained, name), **inputs)
+
+
+@published
+def test_published_resnet():
+    model = downloaded(import_timm().create_model, "resnet18.a1_in1k", pretrained=True)
+    check_forward(model.eval(), numbers(2, 3, 224, 224))
