@@ -51,7 +51,8 @@ def _tried(gpu: Gpu, compiler: Compiler, a: DataType, b: DataType) -> str | None
 
     sparse = Policy(gpu.target, tf32=False, matmul="auto")
     expanding = Policy(gpu.target, tf32=False, matmul="auto", sparse_fault=lambda *_: "this is the comparison")
-    if np.array_equal(*(_run(g._program, inputs, policy, gpu, compiler) for policy in (sparse, expanding))):
+    found, wanted = (_run(g._program, inputs, policy, gpu, compiler) for policy in (sparse, expanding))
+    if np.array_equal(found, wanted):
         return None
     fault = f"the sparse instruction for {a} by {b} gave wrong results on {gpu.name} ({gpu.target.arch})"
     advice = (

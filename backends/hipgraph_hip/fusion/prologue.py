@@ -43,7 +43,7 @@ def find_prologue(ledger: Ledger, operand: Tensor, materialize: Callable[[Tensor
         return None
     if scale is None:
         array = _in_blocks(materialize(source), source_index, index, block_dims=0)
-        return array and Prologue(steps[::-1], array)
+        return Prologue(steps[::-1], array) if array else None
 
     product = next(step for step in steps if _is_mode(step, PointwiseMode.MUL))
     scale_steps, origin = _exact_origin(ledger, scale)

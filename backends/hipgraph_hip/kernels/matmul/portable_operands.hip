@@ -24,7 +24,8 @@ DEVICE auto a_loader(const Args& args, Index batch, Index first_row) {
   using Plain = Loader<A, TILE_M, A_K_MAJOR, A_VECTOR, false, IS_SPARSE ? KEPT_CHUNKS : ROW_CHUNKS>;
   const Point at = batch_point(args, batch);
   const A* matrix = args.a + batch_offset(args.a_batch_strides, at);
-  auto values = scaled_a(Plain(matrix, first_row, args.m, args.a_row_stride, args.a_k_stride), args, at, first_row, args.m);
+  const Plain plain(matrix, first_row, args.m, args.a_row_stride, args.a_k_stride);
+  auto values = scaled_a(plain, args, at, first_row, args.m);
   if constexpr (IS_SPARSE) {
     return SparseLoader<decltype(values), lay_of(METADATA_K_RUNS, METADATA_ROW_RUNS), EXPANDS>(
         values, args.metadata + batch_offset(args.metadata_batch_strides, at), first_row, args.m,
@@ -38,5 +39,6 @@ DEVICE auto b_loader(const Arguments& args, Index batch, Index first_column) {
   using Plain = Loader<B, TILE_N, B_K_MAJOR, B_VECTOR, true>;
   const Point at = batch_point(args, batch);
   const B* matrix = args.b + batch_offset(args.b_batch_strides, at);
-  return scaled_b(Plain(matrix, first_column, args.n, args.b_row_stride, args.b_k_stride), args, at, first_column, args.n);
+  const Plain plain(matrix, first_column, args.n, args.b_row_stride, args.b_k_stride);
+  return scaled_b(plain, args, at, first_column, args.n);
 }

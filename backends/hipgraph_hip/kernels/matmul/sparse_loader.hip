@@ -86,7 +86,9 @@ struct SparseLoader : Values {
         if constexpr (EXPANDS) {
           // The values' place is that of the first dense chunk for even pieces, and of the second for odd ones.
           const Cursor even = {cursor.values.offset ^ chunk_of(from) % 2 * CHUNK_BYTES};
-          UNROLL for (int half = 0; half < 2; ++half) expanded(kept, bits, half).store(tile + even.plus(0, half).offset);
+          UNROLL for (int half = 0; half < 2; ++half) {
+            expanded(kept, bits, half).store(tile + even.plus(0, half).offset);
+          }
         } else {
           kept.store(tile + cursor.values.offset);
           Positions{{bits}}.store(tile + cursor.positions.offset);

@@ -83,8 +83,9 @@ DEVICE Run<To, N> widened(const Run<T, N>& run) {
     Run<To, N> wide;
     UNROLL for (int i = 0; i < N; i += 2) {
       const u32 word = run.words[i / 4];
-      if constexpr (is_same<To, f16>) wide.words[i / 2] = i % 4 ? widened_to_f16<T, 2>(word) : widened_to_f16<T, 0>(word);
-      else wide.words[i / 2] = pick_bytes<2, 3, 6, 7>(bits_of(float_at(run, i)), bits_of(float_at(run, i + 1)));
+      u32& pair = wide.words[i / 2];
+      if constexpr (is_same<To, f16>) pair = i % 4 ? widened_to_f16<T, 2>(word) : widened_to_f16<T, 0>(word);
+      else pair = pick_bytes<2, 3, 6, 7>(bits_of(float_at(run, i)), bits_of(float_at(run, i + 1)));
     }
     return wide;
   } else {

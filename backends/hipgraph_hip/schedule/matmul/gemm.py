@@ -164,8 +164,8 @@ class MatrixGemm(Gemm):
             is_sparse = isinstance(op, SparseMatmul) and op.sparse_port == port
             metadata = operand(product.arrays["metadata"], *matrix) if is_sparse else None
             blocks = tuple(values.dims[dim] // scales.dims[dim] for dim in (-2, -1)[::order]) if scales else ()
-            scaling = product.scalings.get(port)
-            return _Side(operand(values, *matrix), metadata, scaling, scales and operand(scales, *matrix), blocks)
+            scales_access = operand(scales, *matrix) if scales else None
+            return _Side(operand(values, *matrix), metadata, product.scalings.get(port), scales_access, blocks)
 
         a, b = side("a", 1, rows, depth), side("b", -1, depth, columns)
         if b.metadata:
@@ -186,11 +186,11 @@ class MatrixGemm(Gemm):
             return Matrix(access, own.extent, own.stride(strides), along_k.stride(strides), batch_strides)
 
         def scaled(side: _Side, axes: Axes) -> Matrix:
-            scales = side.scales and Scales(matrix(side.scales, axes), *side.blocks)
+            scales = Scales(matrix(side.scales, axes), *side.blocks) if side.scales else None
             return matrix(side.values, axes)._replace(scaling=side.scaling, scales=scales)
 
         space = Space((*batch_spans, *row_spans, *column_spans))
-        matrices = scaled(a, rows), scaled(b, columns), a.metadata and matrix(a.metadata, rows)
+        matrices = scaled(a, rows), scaled(b, columns), matrix(a.metadata, rows) if a.metadata else None
         return cls(group, product.node, k, space, len(batch_spans), len(row_spans), *matrices)
 
 
