@@ -221,3 +221,16 @@ DEQUANTIZERS = [
     (DataType.FP6_E3M2, DataType.FP8_E4M3, (7, 9), (128, 2), False),
     (DataType.INT8, DataType.HALF, (8, 12), (4, 6), True),
 ]
+
+
+def check_windowed_ops(backend, data_type):
+    """Their padding is 0 or -infinity, which some of these types lack."""
+    g = hg.Graph()
+    x, w = g.tensor([1, 2, 6, 6], data_type), g.tensor([4, 2, 3, 3], data_type)
+    g.max_pool(x, window=3, padding=1)
+    g.avg_pool(x, window=3, padding=1)
+    g.conv_fprop(x, w, padding=1)
+    inputs = [random_elements(data_type, tensor.dims) for tensor in g.inputs]
+    outputs = _run(g, backend, *inputs)
+    assert all(np.isfinite(output.astype(np.float32)).all() for output in outputs)
+    assert not agreement.check(g, inputs, outputs)

@@ -2,10 +2,13 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
+import hipgraph as hg
 from hipgraph import DataType
 from tests import low_precision
+from tests.amd.gpu_arrays import OnGpu
 from tests.amd.test_commands import hipgraph
 from tests.low_precision import DEQUANTIZERS, FORMS, PACKED, PACKED_LAYOUTS, QUANTIZERS
 from tests.tools import sample
@@ -44,3 +47,25 @@ def test_hipdnns_block_scale_bundle(machine, shared, arch):
     status, printed = machine(arch).run(hipgraph, f"run {bundle} --check --backend amd")
     assert status == 0, printed
     assert "2 cases on amd: 2 passed" in printed
+
+
+@pytest.mark.parametrize(
+    "data_type", sample([DataType.FP8_E5M2, DataType.FP8_E8M0, DataType.INT4], usually=[DataType.INT4])
+)
+def test_windowed_ops(machine, data_type):
+    machine("gfx942").run(checked, check="check_windowed_ops", case=[data_type])
+
+
+def doubles_in_place(_, fuse):
+    g, gpu = hg.Graph(), OnGpu()
+    x = g.tensor([1, 8], "int4")
+    y = g.output(x * 2, data_type="int4")
+    buffer = gpu.upload(np.uint8([0x10, 0x32, 0xEF, 0x54]))
+    array = gpu.view(buffer, 0, (1, 4), (4, 1), DataType.UINT8)
+    g.compile("amd", fuse=fuse).execute({x: array, y: array})
+    return gpu.download(buffer).tolist()
+
+
+@pytest.mark.parametrize("fuse", sample([True, False], usually=[True]))
+def test_a_packed_output_may_be_its_input(machine, fuse):
+    assert machine("gfx942").run(doubles_in_place, fuse=fuse) == [0x20, 0x64, 0xCE, 0xA8]

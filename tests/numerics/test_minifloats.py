@@ -72,3 +72,8 @@ def test_quantizing(backend, case):
 @pytest.mark.parametrize("case", DEQUANTIZERS, ids=str)
 def test_dequantizing(backend, case):
     low_precision.check_dequantizing(backend, *case)
+
+
+@pytest.mark.parametrize("data_type", [*FORMS, DataType.INT4])
+def test_windowed_ops_take_them(data_type):
+    low_precision.check_windowed_ops("cpu", data_type)
