@@ -22,3 +22,15 @@ def block_graph(batch, length, width=768, heads=12, data_type="bfloat16"):
     x = g.tensor([batch, length, width], data_type)
     g.output(block(g, x, {name: g.tensor(dims, data_type) for name, dims in weight_dims(width).items()}, heads=heads))
     return g
+
+
+# Between them they have teams of 1 to 256 threads, with runs of one element and of eight.
+ROW_LENGTHS = (2, 5, 8, 30, 72, 101, 200, 301, 1000, 1027, 2104, 4095, 8184)
+
+
+def row_reductions(length):
+    g = hg.Graph()
+    x = g.tensor([11, length], "float16")
+    g.output(g.softmax(x))
+    g.output(g.reduction(x, mode="min_op", axes=[1]))
+    return g

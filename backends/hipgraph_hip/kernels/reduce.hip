@@ -10,6 +10,7 @@ constexpr int FIRST_REDUCED = ALONG_ROWS ? END_KEPT : 0;
 
 struct Row {
   const Arguments& args;
+  const int team = TEAM_VARIES ? args.team : TEAM, member = member_index(team);
   Point start = {};
   Index first_run, end_run;
   bool exists;
@@ -18,7 +19,7 @@ struct Row {
 
   // A team past the last row works on that row too, as its waves must reach the barriers, but stores nothing.
   DEVICE Row(const Arguments& args) : args(args) {
-    const Index row = Index(block_index()) * TEAMS + team_index();
+    const Index row = Index(block_index()) * (TEAM_VARIES ? args.teams : TEAMS) + team_index(team);
     exists = row < args.rows;
     locate<FIRST_KEPT, END_KEPT>(start, smaller(row, args.rows - 1), args);
     if (!ALONG_ROWS) start.along[COLUMN_AXIS] *= WIDTH;
@@ -35,23 +36,25 @@ struct Row {
 
   DEVICE void load(Index first) {
     UNROLL for (int i = 0; i < RUNS; ++i) {
-      work[i].load(args, point(FILLS_TEAM ? first + i * TEAM : smaller(first + i * TEAM, end_run - 1)));
+      if (TEAM_VARIES && i * team >= end_run) break;
+      work[i].load(args, point(FILLS_TEAM ? first + i * team : smaller(first + i * team, end_run - 1)));
     }
   }
 
   template <int PASS>
   DEVICE void run(Index first) {
     UNROLL for (int i = 0; i < RUNS; ++i) {
-      if (FILLS_TEAM || first + i * TEAM < end_run) work[i].template run<PASS>(args, point(first + i * TEAM), totals);
+      if (TEAM_VARIES && i * team >= end_run) break;
+      if (FILLS_TEAM || first + i * team < end_run) work[i].template run<PASS>(args, point(first + i * team), totals);
     }
   }
 
   template <int PASS>
   DEVICE void pass() {
     if constexpr (IS_RESIDENT) {
-      run<PASS>(first_run + member_index());
+      run<PASS>(first_run + member);
     } else {
-      _Pragma("unroll 1") for (Index first = first_run + member_index(); first < end_run; first += RUNS * TEAM) {
+      _Pragma("unroll 1") for (Index first = first_run + member; first < end_run; first += RUNS * TEAM) {
         load(first);
         run<PASS>(first);
       }
@@ -61,18 +64,18 @@ struct Row {
   template <int PASS = 0>
   DEVICE void sum() {
     pass<PASS>();
-    totals.template complete<PASS>();
+    totals.template complete<PASS>(team);
     if constexpr (PASS + 1 < PASSES) sum<PASS + 1>();
   }
 };
 
 KERNEL(THREADS, 1) ENTRY(KERNEL_ARGUMENT Arguments args) {
   Row row(args);
-  if constexpr (IS_RESIDENT) row.load(row.first_run + member_index());
+  if constexpr (IS_RESIDENT) row.load(row.first_run + row.member);
   row.sum();
   if (!row.exists) return;
   if constexpr (STORES_POINTS) row.pass<STORE_POINTS>();
-  if (member_index() == 0) {
+  if (row.member == 0) {
     Expression<1, WIDTH> whole;
     whole.load(args, row.start);
     whole.run<STORE_ROWS>(args, row.start, row.totals);

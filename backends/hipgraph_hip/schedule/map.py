@@ -50,6 +50,13 @@ def _disagreeing_axis(group: Group, space: Space) -> int | None:
     return None
 
 
+def _is_square(group: Group) -> bool:
+    """As attention's scores and masks are. Each new sequence length brings one, so they share a few kernels."""
+    strides = group.main_store.strides
+    extents = [axis.extent for axis in sorted(leaves(group.axes), key=lambda axis: abs(strides.get(axis, math.inf)))]
+    return len(extents) > 1 and extents[0] == extents[1]
+
+
 def _steps(group: Group, elements: int) -> int:
     return len(group.values) * elements
 
@@ -59,7 +66,8 @@ def _width(group: Group, space: Space) -> int:
     is_scatter = any(isinstance(store, Place) for store in group.stores)
     width = widest_run(moving) if moving and not is_scatter else 1
     if len(space.spans) > 1 or space.extents[0] < width:
-        width = longest_run(space.extents[-1], width)
+        fitting = longest_run(space.extents[-1], width)
+        width = 1 if fitting < width and _is_square(group) else fitting
     while width > 1 and not (space.has_runs(group.main_store, -1, width) and _fits_registers(group, width)):
         width //= 2
     return width
@@ -77,7 +85,7 @@ def _runs_per_thread(group: Group, space: Space, width: int, target: Target) -> 
     runs = 1
     while runs < _MOST_RUNS_PER_THREAD and runs * run_bytes < _BYTES_IN_FLIGHT:
         runs *= 2
-    is_large = blocks >= runs * target.processors
+    is_large = blocks >= runs * target.processors or (width == 1 and _is_square(group))
     return runs if is_large and _steps(group, width * runs) <= _MOST_STEPS_PER_THREAD else 1
 
 
@@ -93,7 +101,7 @@ def _flat(group: Group, space: Space, target: Target, width: int, runs_per_threa
         "THREADS": _THREADS,
         "WIDTH": width,
         "RUNS_PER_THREAD": runs_per_thread,
-        "HAS_TAIL": columns % width > 0,
+        "HAS_TAIL": columns % width > 0 or (not outer and width > 1 and _is_square(group)),
     }
     name = kernel_name(group)
     source = write_source(

@@ -1,13 +1,13 @@
 """Scheduling a group with reductions."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from hipgraph_hip.arguments import Arguments
 from hipgraph_hip.expression import pass_numbers, write_reducing_expression
 from hipgraph_hip.fusion.axes import Axes, leaves
-from hipgraph_hip.fusion.group import Access, Group, Load, Store
+from hipgraph_hip.fusion.group import Access, Fetch, Group, Load, Store
 from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.runtime.interface import Geometry
@@ -28,6 +28,10 @@ _MOST_RESIDENT_BYTES_PER_THREAD = 256
 _MOST_STEPS_PER_THREAD = 2048
 """Everything is unrolled, so this bounds the compile time of a long expression."""
 _LARGEST_TOTAL_BYTES = 8
+_ROUND_LENGTH = 256
+"""A row of a multiple of this, as a model's width is, gets a kernel of its own. Others may be sequence lengths."""
+_NARROW_RUNS = 16
+"""The most runs of one element that a thread holds."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,23 @@ def reduce_candidates(group: Group, target: Target) -> Candidates:
     shape = _shape(group)
     best = _team(shape, target)
     teams = [team for team in (best, best // 2, best * 2) if 1 <= team <= _largest_team(shape)]
-    return [partial(_kernel, shape, target, team) for team in teams]
+    own = [partial(_kernel, shape, target, team) for team in teams]
+    return [*_shared_between_lengths(shape, target), *own]
+
+
+def _shared_between_lengths(shape: _Shape, target: Target) -> Candidates:
+    """Two kernels hold any row of up to some thousands of elements: one in full runs, and one element by element."""
+    group, length = shape.group, shape.space.extents[-1]
+    is_plain = shape.along_rows and shape.reduced_rank == 1 and not group.parts
+    if not is_plain or length % _ROUND_LENGTH == 0 or any(isinstance(load, Fetch) for load in group.loads):
+        return []
+    if shape.width < _widest(group, shape.space):
+        shape = replace(shape, width=1)
+    runs = _RUNS if shape.width > 1 else _NARROW_RUNS
+    fits = runs * shape.run_bytes <= _MOST_RESIDENT_BYTES_PER_THREAD and _is_short(group, runs * shape.width)
+    if not fits or shape.runs > runs * _THREADS:
+        return []
+    return [partial(_kernel, shape, target, min(_team(shape, target), _THREADS), most_runs=runs)]
 
 
 def _shape(group: Group) -> _Shape:
@@ -96,11 +116,15 @@ def _shape(group: Group) -> _Shape:
     kept = [Span(axis.extent, axis) for axis in group.parts] + spans(tuple(a for a in ordered if a not in reduced))
     summed = spans(tuple(axis for axis in ordered if axis in reduced))
     space = Space(tuple(kept + summed if along_rows else summed + kept))
-    moving = [access for access in group.accesses if space.strides(access)[-1]]
-    width = longest_run(space.extents[-1], widest_run(moving) if moving else 1)
+    width = longest_run(space.extents[-1], _widest(group, space))
     while width > 1 and not (space.has_runs(main, -1, width) and _is_short(group, width)):
         width //= 2
     return _Shape(group, space, along_rows, len(summed), width)
+
+
+def _widest(group: Group, space: Space) -> int:
+    moving = [access for access in group.accesses if space.strides(access)[-1]]
+    return widest_run(moving) if moving else 1
 
 
 def _is_short(group: Group, elements: int) -> bool:
@@ -125,13 +149,15 @@ def _team(shape: _Shape, target: Target) -> int:
     return min(to_hold_it, max(to_fill_the_gpu, _THREADS if shape.along_rows else 1), _largest_team(shape))
 
 
-def _kernel(shape: _Shape, target: Target, team: int) -> Kernel:
+def _kernel(shape: _Shape, target: Target, team: int, most_runs: int = 0) -> Kernel:
+    """With `most_runs`, the row is resident and the source depends neither on its length nor on the team."""
     group, width = shape.group, shape.width
     threads = max(team, _THREADS)
     runs = ceil_div(shape.runs_per_part, team)
     budget = min(_MOST_RESIDENT_BYTES_PER_THREAD, _MOST_RESIDENT_BYTES // threads)
     is_resident = runs * shape.run_bytes <= budget and runs <= 4 * _RUNS and _is_short(group, runs * width)
     is_resident = is_resident and not group.parts and (runs <= _RUNS or not shape.is_read_once)
+    is_resident = is_resident or most_runs > 0
     if not is_resident:
         runs = _RUNS if _RUNS * shape.run_bytes <= budget and _is_short(group, _RUNS * width) else 1
 
@@ -139,6 +165,8 @@ def _kernel(shape: _Shape, target: Target, team: int) -> Kernel:
     add_radices(arguments, shape.radices)
     for name, count in (("rows", shape.rows), ("runs", shape.runs), ("runs_per_part", shape.runs_per_part)):
         arguments.add(name, "Index", count)
+    arguments.add("team", "int", team)
+    arguments.add("teams", "int", threads // team)
     settings = {
         "RANK": len(shape.radices),
         "REDUCED_RANK": shape.reduced_rank,
@@ -146,11 +174,12 @@ def _kernel(shape: _Shape, target: Target, team: int) -> Kernel:
         "ALONG_ROWS": shape.along_rows,
         "WAVE_SIZE": target.wave_size,
         "THREADS": threads,
-        "TEAM": team,
+        "TEAM": threads if most_runs else team,
+        "TEAM_VARIES": most_runs > 0,
         "WIDTH": width,
-        "RUNS": runs,
+        "RUNS": most_runs or runs,
         "IS_RESIDENT": is_resident,
-        "FILLS_TEAM": is_resident and runs * team == shape.runs,
+        "FILLS_TEAM": is_resident and not most_runs and runs * team == shape.runs,
         "STORES_POINTS": len(shape.row_stores) < len(group.stores),
     }
     name = kernel_name(group)
