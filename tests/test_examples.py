@@ -13,10 +13,16 @@ from examples import llama_decode as llama
 from examples import residual_block
 from tests.tools import CHECKOUT
 
+NEED_DOWNLOADS = ("generate_text.py",)
+EXAMPLES = [path for path in sorted(CHECKOUT.glob("examples/*.py")) if path.name not in NEED_DOWNLOADS]
 
-@pytest.mark.parametrize("path", sorted(CHECKOUT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_an_example_passes_and_leaves_no_file(path, tmp_path):
-    environment = os.environ | {"TMPDIR": str(tmp_path)}
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_passes_and_leaves_no_file(path, tmp_path, tmp_path_factory):
+    environment = os.environ | {
+        "TMPDIR": str(tmp_path),
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path_factory.mktemp("torch")),
+    }
     process = subprocess.run([sys.executable, path], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     assert "largest error against" in process.stdout

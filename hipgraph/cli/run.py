@@ -18,9 +18,7 @@ from hipgraph.graph import Graph, load
 
 
 def run(
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A graph in either form, or a bundle's or recording's folder.")
-    ],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A graph, or a bundle's or recording's folder.")],
     backend: options.Backend = "auto",
     inputs: options.Inputs = None,
     random_missing: options.RandomMissing = False,

@@ -7,7 +7,6 @@ import dataclasses
 import enum
 import functools
 import itertools
-import json
 import types
 import weakref
 from collections.abc import Mapping, Sequence
@@ -18,14 +17,13 @@ import torch
 from torch._dynamo.variables import VariableTracker
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.utils.dlpack import from_dlpack
 
-from hipgraph import layout
-from hipgraph.arrays.kind import element_type
-from hipgraph.device import HOST, Location
 from hipgraph.errors import BindingError
-from hipgraph.tracing import dynamic, trees
+from hipgraph.torch.jitted_shapes import Results, layouts, predict
+from hipgraph.tracing import trees
 from hipgraph.tracing.jit import Jit
-from hipgraph.tracing.trace import ArraySpec
+from hipgraph.tracing.trace import ArraySpec, Trace
 
 _CONSTANTS = (int, str, bytes, frozenset, enum.Enum, type, torch.dtype, torch.device, types.FunctionType)
 
@@ -48,8 +46,7 @@ class _Call:
 
     structure: trees.Structure
     leaves: Sequence[Any]
-    results: tuple[trees.Structure, tuple[bool, ...]] = ((), ())
-    """The structure of what it returned, and which of those leaves are tensors and not None."""
+    results: Results = ((), ())
 
     def filled(self, tensors: Sequence[Any], numbers: Sequence[int]) -> list[Any]:
         supplies = {_Slot.TENSOR: iter(tensors), _Slot.NUMBER: iter(numbers)}
@@ -63,9 +60,14 @@ class _Call:
         self.results = structure, tuple(leaf is not None for leaf in leaves)
         return [leaf for leaf in leaves if leaf is not None]
 
+    def trace(self, specs: Sequence[ArraySpec], numbers: Sequence[int]) -> Trace:
+        function, args, kwargs = self.filled(specs, numbers)
+        traced: Trace = function._trace(args, kwargs)
+        return traced
+
     def backward(self, wanted: Sequence[int], has_cotangent: Sequence[bool]) -> _Call:
         """Its tensors are this call's, and then the cotangents."""
-        function = self.leaves[0]() if type(self.leaves[0]) is _Weak else self.leaves[0]
+        function: Any = self.leaves[0]() if type(self.leaves[0]) is _Weak else self.leaves[0]
         forward = trees.rebuild(self.structure, iter(self.leaves))
         cotangents = [_Slot.TENSOR if has else None for has in has_cotangent]
         leaves: list[Any] = []
@@ -80,7 +82,7 @@ _tokens = map("call{}".format, itertools.count())
 def differentiable_call(function: Jit, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     leaves: list[Any] = []
     structure = trees.flatten([function, args, kwargs], leaves)
-    values = [torch.from_dlpack(leaf) if _is_other_array(leaf) else leaf for leaf in leaves]
+    values = [from_dlpack(leaf) if _is_other_array(leaf) else leaf for leaf in leaves]
     call = _Call(structure, [_Slot.TENSOR if isinstance(value, torch.Tensor) else value for value in values])
     outputs = _apply(call, [value for value in values if isinstance(value, torch.Tensor)], [])
     return _returned(outputs, *call.results)
@@ -141,7 +143,7 @@ def _apply(call: _Call, tensors: Sequence[torch.Tensor], numbers: Sequence[Any])
         return tuple(_Differentiable.apply(call, numbers, *tensors))  # type: ignore[no-untyped-call]
     if not any(map(is_fake, tensors)):
         return tuple(call.run(tensors, numbers))
-    forms, dims = _predicted(call, tensors, numbers)
+    call.results, forms, dims = predict(call.trace, tensors, numbers)
     return tuple(torch.ops.hipgraph.jit(_token_of(call), tensors, numbers, forms, dims))
 
 
@@ -173,73 +175,7 @@ class _Differentiable(torch.autograd.Function):
         return None, None, *map(gradients.get, range(len(tensors)))
 
 
-def _predicted(call: _Call, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> tuple[str, list[Any]]:
-    """The type and order of axes of each result, as JSON, and all their dims in terms of the sizes that vary."""
-    # Sizes that are equal now are taken to vary together, since the function may need them to.
-    varying: dict[int, torch.SymInt] = {}
-    for size in (*(dim for tensor in tensors for dim in tensor.shape), *numbers):
-        if _varies(size):
-            torch._check(varying.setdefault(_hint(size), size) == size)
-
-    def traced_at(sizes: dynamic.Sizes) -> tuple[Any, list[Any]]:
-        now = dict(zip(varying, sizes, strict=True))
-
-        def at(size: Any) -> int:
-            return now[_hint(size)] if was_varying[id(size)] else _hint(size)
-
-        specs = [_spec(tensor, tuple(map(at, shape))) for tensor, shape in zip(tensors, shapes, strict=True)]
-        function, args, kwargs = call.filled(specs, [*map(at, numbers)])
-        traced = function._trace(args, kwargs)
-        outputs = [traced.graph.outputs[pick] for pick in traced.picks if pick is not None]
-        return (traced.results, tuple(pick is not None for pick in traced.picks)), outputs
-
-    def dims_at(sizes: dynamic.Sizes) -> dynamic.Sizes | None:
-        try:
-            results, found = traced_at(sizes)
-        except Exception:  # whatever the function raises for sizes that it does not take
-            return None
-        is_alike = results == call.results and [len(t.dims) for t in found] == [len(t.dims) for t in outputs]
-        return tuple(dim for tensor in found for dim in tensor.dims) if is_alike else None
-
-    shapes = [tuple(tensor.shape) for tensor in tensors]
-    was_varying = {id(size): _varies(size) and _hint(size) in varying for shape in (*shapes, numbers) for size in shape}
-    usual = tuple(varying)
-    call.results, outputs = traced_at(usual)
-    rules, fixed = dynamic.fit(usual, tuple(dim for tensor in outputs for dim in tensor.dims), dims_at)
-    sizes = [int(size) if index in fixed else size for index, size in enumerate(varying.values())]
-    forms = [(str(t.data_type), _order(t.strides)) for t in outputs]
-    return json.dumps(forms), [rule(sizes) for rule in rules]
-
-
-def _varies(size: Any) -> bool:
-    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
-
-
-def _hint(size: Any) -> int:
-    """Its value in the call that is being compiled."""
-    hint = size.node.hint if isinstance(size, torch.SymInt) else size
-    if hint is None:
-        raise BindingError("a jit function needs its arrays' dims, but these depend on data; call it outside the graph")
-    return int(hint)
-
-
-def _order(strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
-
-
-def _spec(tensor: torch.Tensor, dims: layout.Dims) -> ArraySpec:
-    strides = layout.dense_like(dims, tuple(map(_hint, tensor.stride())))
-    location = Location("amd" if torch.version.hip else "nvidia", tensor.device.index) if tensor.is_cuda else HOST
-    return ArraySpec(dims, strides, element_type(tensor.dtype), location)
-
-
-def _layouts(forms: str, dims: Sequence[Any]) -> list[tuple[torch.dtype, layout.Dims, layout.Strides]]:
-    supply = iter(dims)
-    shaped = [(name, tuple(next(supply) for _ in order), order) for name, order in json.loads(forms)]
-    return [(getattr(torch, name), shape, layout.dense(shape, order)) for name, shape, order in shaped]
-
-
-_fixed_layouts = functools.lru_cache(1024)(_layouts)
+_fixed_layouts = functools.lru_cache(1024)(layouts)
 
 # The results' forms are arguments, so that Inductor's cache on disk cannot mistake one function's call for another's.
 torch.library.define(
@@ -250,7 +186,7 @@ torch.library.define(
 @torch.library.register_fake("hipgraph::jit")  # type: ignore[untyped-decorator]
 def _fake(token: str, tensors: Sequence[torch.Tensor], numbers: Sequence[Any], forms: str, dims: Sequence[Any]) -> Any:
     leader = max(tensors, key=lambda tensor: tensor.is_cuda)
-    return [leader.new_empty_strided(shape, strides, dtype=dtype) for dtype, shape, strides in _layouts(forms, dims)]
+    return [leader.new_empty_strided(shape, strides, dtype=dtype) for dtype, shape, strides in layouts(forms, dims)]
 
 
 @torch.library.impl("hipgraph::jit", "default")

@@ -28,13 +28,7 @@ def fit(usual: Sizes, dims: Sizes, dims_at: Callable[[Sizes], Sizes | None]) -> 
     `dims_at` gives None where the function refuses those sizes, or gives results of another kind.
     """
 
-    def changed(index: int, size: int) -> Sizes:
-        return (*usual[:index], size, *usual[index + 1 :])
-
-    trials = [
-        {sizes: found for other in _others(size) if (found := dims_at(sizes := changed(index, other))) is not None}
-        for index, size in enumerate(usual)
-    ]
+    trials = [_trials(usual, index, dims_at) for index in range(len(usual))]
     fixed = {index for index, results in enumerate(trials) if not results}
     while True:
         free = [index for index in range(len(usual)) if index not in fixed]
@@ -54,9 +48,16 @@ def fit(usual: Sizes, dims: Sizes, dims_at: Callable[[Sizes], Sizes | None]) -> 
             return rules, fixed
 
 
-def _others(size: int) -> set[int]:
-    """Multiples keep what it is divisible by, and its neighbour shows any rounding. PyTorch fixes 0 and 1 itself."""
-    return {2, size + 1, 2 * size, _LARGE_FACTOR * size} - {size}
+def _trials(usual: Sizes, index: int, dims_at: Callable[[Sizes], Sizes | None]) -> dict[Sizes, Sizes]:
+    """Multiples keep what a size is divisible by, and its neighbour shows any rounding."""
+    size, found = usual[index], {}
+    for other in dict.fromkeys((2, size + 1, 2 * size, _LARGE_FACTOR * size)):
+        sizes = (*usual[:index], other, *usual[index + 1 :])
+        if other != size and (dims := dims_at(sizes)) is not None:
+            found[sizes] = dims
+        elif other == 2 * size:
+            break
+    return found
 
 
 def _rules(usual: Sizes, dim: int, causes: dict[int, tuple[int, int]]) -> list[Rule]:

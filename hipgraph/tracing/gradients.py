@@ -19,7 +19,7 @@ def gradients(
     """Those of the call's `wanted` arrays. It computes again what it needs of the forward pass."""
     function, args, kwargs = call
     inputs, results = _tensors_in(call), _tensors_in(function._apply(g, args, kwargs))
-    seeds = [(g._draft.marks.get(y, y), dy) for y, dy in zip(results, cotangents, strict=True) if dy]
+    seeds = [(y, dy) for y, dy in zip(results, cotangents, strict=True) if dy is not None]
     sources = [inputs[index] for index in wanted]
     found = g.grad([y for y, _ in seeds], sources, [dy for _, dy in seeds])
     return [g.output(dx, data_type=x.data_type) for x, dx in zip(sources, found, strict=True)]

@@ -149,10 +149,12 @@ class Jit:
         return f"<jit function {self._title}>"
 
 
-@functools.lru_cache(1024)
-def _inspector(kind: type) -> Callable[[Any], tuple[int, Hashable]] | None:
+def _find_inspector(kind: type) -> Callable[[Any], tuple[int, Hashable]] | None:
     """None for what is no array."""
     return arrays._find_kind(kind).inspect if hasattr(kind, "__dlpack__") else None
+
+
+_inspector: Callable[..., Callable[[Any], tuple[int, Hashable]] | None] = functools.lru_cache(1024)(_find_inspector)
 
 
 def _described(leaf: Any) -> Any:

@@ -16,7 +16,7 @@ def is_known_by_identity(value: object) -> bool:
 
 def constant_key(value: object) -> Hashable:
     """Equality alone would confuse 1 with 1.0 and True, and 0.0 with -0.0, and would never find a NaN again."""
-    kind = type(value)
+    kind: object = type(value)
     if kind in (int, bool, str) or value is None:
         return kind, value
     if isinstance(value, float):

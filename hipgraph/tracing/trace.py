@@ -53,11 +53,11 @@ def trace(title: str, names: Sequence[str], leaves: Sequence[Any], body: Callabl
     structure = trees.flatten([result], returned)
     if {type(leaf) for leaf in returned} - {type(None)} != {Tensor}:
         raise GraphError(f"{title} must return a tensor, or a tuple, list or dict of tensors, got {result!r}")
-    outputs = [leaf and _output(g, leaf) for leaf in returned]
+    outputs = [None if leaf is None else _output(g, leaf) for leaf in returned]
     if len(g.inputs) > len(specs):
         raise GraphError(f"{title} declares {g.inputs[len(specs)]!r}, which no call can fill; pass it as an argument")
     marked = list(g._draft.marks)
-    return Trace(g, location, structure, tuple(output and marked.index(output) for output in outputs))
+    return Trace(g, location, structure, tuple(None if y is None else marked.index(y) for y in outputs))
 
 
 def _output(g: Graph, tensor: Tensor) -> Tensor:

@@ -8,12 +8,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hipgraph as hg
-from hipgraph import arrays
+from hipgraph import agreement, arrays
 from tests.amd.gpu_arrays import ForeignArray, OnGpu
 from tests.amd.small_kernels import RUNTIME
 from tests.amd.test_commands import hipgraph
 from tests.amd.test_plans import EXPECTED, TWO_GPUS, A, B, layer
 from tests.random_graphs import check_case, random_case
+from tests.tools import sample
+from tests.transformer import ROW_LENGTHS, row_reductions
 
 
 def on_host(array):
@@ -86,7 +88,7 @@ def the_command_fills_the_cache_with_what_a_plan_looks_up(_, folder):
     "check",
     [
         jit_runs_where_its_arrays_are,
-        a_recording_from_the_gpu_passes_on_the_cpu_and_the_reverse,
+        *sample([a_recording_from_the_gpu_passes_on_the_cpu_and_the_reverse], usually=[]),
         a_recording_follows_the_calls_stream_and_skips_a_capture,
         a_bound_plan_pickles,
         the_command_fills_the_cache_with_what_a_plan_looks_up,
@@ -94,3 +96,15 @@ def the_command_fills_the_cache_with_what_a_plan_looks_up(_, folder):
 )
 def test_from_model_code(machine, tmp_path, check):
     machine(*TWO_GPUS, hip_python="newest").run(check, tmp_path)
+
+
+def rows_of_any_length_agree(_):
+    for length in sample(ROW_LENGTHS, usually=[5, 301]):
+        graph = row_reductions(length)
+        inputs = [np.random.default_rng(length).standard_normal((11, length)).astype(np.float16)]
+        assert not agreement.check(graph, inputs, graph.compile("amd")(*inputs)), length
+
+
+@pytest.mark.parametrize("arch", sample(["gfx942", "gfx1100"], usually=["gfx942"]))
+def test_the_reduction_that_lengths_share(machine, arch):
+    machine(arch).run(rows_of_any_length_agree)

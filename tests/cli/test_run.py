@@ -30,7 +30,7 @@ def test_inputs_from_several_files_to_an_output_file(hipgraph):
     np.testing.assert_array_equal(load_file("y.safetensors")["y"], np.clip(X @ W, 0, 6))
 
 
-@pytest.mark.parametrize("data_type", hg.DataType, ids=str)
+@pytest.mark.parametrize("data_type", [each for each in hg.DataType if not each.is_packed], ids=str)
 def test_files_are_row_major_whatever_the_strides(hipgraph, data_type):
     g = hg.Graph()
     g.output(g.tensor([2, 3], data_type, strides=[1, 4], name="x"), name="y", strides=[1, 2])

@@ -126,6 +126,16 @@ def test_training_with_sizes_that_vary():
         assert_close(*(torch.autograd.grad(y, [x, w]) for y in (run(x, w), F.layer_norm(x, [8], w).sin().sum())))
 
 
+def test_a_jit_function_compiles_by_itself_and_may_loop_over_a_size():
+    @hg.jit
+    def unrolled(g, x):
+        assert x.dims[0] < 100
+        return sum((x[row] for row in range(1, x.dims[0])), x[0]), None
+
+    x = torch.randn(6, 3)
+    assert_close(compiled(unrolled, "eager", dynamic=True)(x), (x.sum(0), None))
+
+
 def test_a_rule_that_fails_later_is_an_error():
     odd = hg.jit(lambda g, x: x[:2] if x.dims[0] == 9 else -x)
     run = compiled(lambda x: odd(x) + 1, dynamic=True)
