@@ -103,7 +103,7 @@ def test_a_large_channel_first_convolution_runs_on_copies(machine, arch):
 
 def copies_filters(_):
     graph = CONVOLUTIONS["depthwise"]()
-    with mock.patch("hipgraph_hip.lowering.windows._LEAST_MULTIPLIES_WORTH_A_COPY", 0):
+    with mock.patch("hipgraph_hip.lowering.windows.LEAST_MULTIPLIES_WORTH_A_COPY", 0):
         plan = graph.compile("amd")
     assert len(plan.kernels) == 2
     assert "SCATTERED" not in plan.kernels[1].source.partition("struct Expression")[2]
