@@ -48,9 +48,10 @@ def test_they_cover_their_ops_and_hold_results_tightly(family, cases):
     assert {type(node.op) for case in cases for node in case.graph.nodes} >= OPS[family]
     assert any(isinstance(node.op, ops.Matmul) for case in cases for node in case.graph.nodes)
     assert any(case.in_place for case in cases)
-    tight = 0
+    # The bound of an fp8 matmul is a few hundredths of a typical result, so it is a large share of the small ones.
+    tight, (width, share) = 0, (0.1, 0.7) if family in ("low_precision", "sparse") else (0.02, 0.9)
     for case in cases[:50]:
         bounds = agreement.allowed(case.graph, case.inputs)[-1]
         low, high = np.nan_to_num(np.array([bounds.low, bounds.high], np.float64), posinf=1e300, neginf=-1e300)
-        tight += np.mean(high - low <= 0.02 * np.abs(low) + 1e-4) > 0.9
+        tight += np.mean(high - low <= width * np.abs(low) + 1e-4) > share
     assert tight > 40

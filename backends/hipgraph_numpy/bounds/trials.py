@@ -49,25 +49,26 @@ class Trials:
 
 
 def tried(
-    node: Node, operands: Sequence[Trials], bounds: Bounds, rule: Rule, random: np.random.Generator
+    node: Node, operands: Sequence[Trials], bounds: Bounds, rule: Rule, random: np.random.Generator, port: str = ""
 ) -> tuple[Bounds, Trials]:
-    """The node's `bounds`, narrowed if it combines errors, and its trials. `rule` gives the bounds of any node."""
-    data_type = node.result.data_type
+    """The `bounds` of one output, narrowed if the node combines errors, and its trials. `rule` bounds any node."""
+    port = port or node.op.output_ports[0]
+    data_type = node.outputs[port].data_type
     if isinstance(node.op, View | Indexing):
-        reference = _result(node, [x.reference for x in operands], node.arithmetic_type)
-        return bounds, Trials(reference, _evaluated(node, operands))
+        reference = _result(node, port, [x.reference for x in operands], node.arithmetic_type)
+        return bounds, Trials(reference, _evaluated(node, port, operands))
     # What a quantiser computes depends on its result's type, so it has no unrounded form.
     if not (data_type.is_floating and node.arithmetic_type.is_floating) or isinstance(node.op, BlockScaleQuantize):
-        reference = _result(node, [x.reference for x in operands], reference_arithmetic(node))
-        values = _evaluated(node, operands)
+        reference = _result(node, port, [x.reference for x in operands], reference_arithmetic(node))
+        values = _evaluated(node, port, operands)
         is_missed = (bounds.low != bounds.high) & (values == values[0]).all(axis=0)
         values = np.where(is_missed, np.where(tossed(reference, random) > 0, bounds.high, bounds.low), values)
         return bounds, Trials(reference, values.astype(np.float64) if data_type.is_floating else values)
 
-    unrounded = _unrounded(node)
-    exact = _result(unrounded, [x.reference for x in operands], DataType.DOUBLE)
-    own = rule(unrounded, [Bounds.exactly(x.reference) for x in operands])[unrounded.result]
-    values = _evaluated(unrounded, operands)
+    unrounded = _unrounded(node, port)
+    exact = _result(unrounded, port, [x.reference for x in operands], DataType.DOUBLE)
+    own = rule(unrounded, [Bounds.exactly(x.reference) for x in operands])[unrounded.outputs[port]]
+    values = _evaluated(unrounded, port, operands)
     values += tossed(exact, random) * np.where(own.low < own.high, (own.high - own.low) / 2, 0)
     if _combines_errors(node):
         bounds = _narrowed(bounds, values, data_type)
@@ -76,14 +77,13 @@ def tried(
     return bounds, Trials(convert(exact, data_type), values)
 
 
-def _result(node: Node, operands: Sequence[Array], arithmetic: DataType) -> Array:
-    """Only a node's main output has trials."""
-    return evaluate_all(node, operands, arithmetic)[node.result]
+def _result(node: Node, port: str, operands: Sequence[Array], arithmetic: DataType) -> Array:
+    return evaluate_all(node, operands, arithmetic)[node.outputs[port]]
 
 
-def _unrounded(node: Node) -> Node:
-    result = replace(node.result, data_type=DataType.DOUBLE)
-    return replace(node, outputs={**node.outputs, node.op.output_ports[0]: result})
+def _unrounded(node: Node, port: str) -> Node:
+    result = replace(node.outputs[port], data_type=DataType.DOUBLE)
+    return replace(node, outputs={**node.outputs, port: result})
 
 
 def _combines_errors(node: Node) -> bool:
@@ -95,12 +95,12 @@ def _combines_errors(node: Node) -> bool:
     )
 
 
-def _evaluated(node: Node, operands: Sequence[Trials]) -> Array:
-    arithmetic, result = reference_arithmetic(node), node.result
+def _evaluated(node: Node, port: str, operands: Sequence[Trials]) -> Array:
+    arithmetic, result = reference_arithmetic(node), node.outputs[port]
     values = np.empty((TRIALS, *result.dims), np.float64 if result.data_type.is_floating else result.data_type.numpy)
     columns = [x.each(arithmetic if type(node.op) is Matmul else None) for x in operands]
     for trial, *arrays in zip(values, *columns, strict=True):
-        trial[...] = _result(node, arrays, arithmetic)
+        trial[...] = _result(node, port, arrays, arithmetic)
     return values
 
 
