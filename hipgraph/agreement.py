@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -119,7 +119,7 @@ class WeakCheck:
 class Report:
     mismatches: list[Mismatch]
     weak_checks: list[WeakCheck]
-    bounds: list[Bounds]
+    bounds: list[Bounds] = field(default_factory=list, compare=False, repr=False)
     """Of each output."""
 
 
