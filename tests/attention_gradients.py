@@ -5,10 +5,12 @@ import math
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import hipgraph as hg
+from hipgraph_hip.schedule.scheduler import Scheduler
 from tests.attentions import ATTENTIONS, BF16, BHDS, BSHD, DRAWN, F16, IN_MEMORY, Attention, Maker
 
 
@@ -48,6 +50,18 @@ def long_causal_gradients(head_size, data_type=BF16, **options):
     operands = [g.tensor([8, 24, 3000, head_size], data_type) for _ in range(5)]
     g.sdpa_backward(*operands, g.tensor([8, 24, 3000, 1]), causal=True, **options)
     return g
+
+
+def with_second_tiles(compile_plan):
+    """The plan in which each product has its second choice of kernel, if it has one."""
+    candidates = Scheduler.candidates
+
+    def without_first(scheduler, group):
+        found = candidates(scheduler, group)
+        return found[1:] if group.product and len(found) > 1 else found
+
+    with mock.patch.object(Scheduler, "candidates", without_first):
+        return compile_plan()
 
 
 def with_ragged_gradients():

@@ -24,7 +24,7 @@ class AttentionImplementation(Choice):
 
 @dataclass(frozen=True)
 class Sdpa(AttentionOp):
-    """o = dropout(softmax(scores)) @ v, which is [B, Hq, Sq, Dv] of any floating type.
+    """o = dropout(softmax(scores)) @ v, which is [B, Hq, Sq, Dv] of any type.
 
     - `stats` = `max` + log(`sum_exp`), each [B, Hq, Sq, 1]. A row with no finite logit, or beyond `seq_len_q`,
       gives o = 0, stats = max = -inf and sum_exp = 0.
@@ -86,7 +86,7 @@ class Sdpa(AttentionOp):
         _check_cache(node, "v", sizes, sizes.value_size)
         row_tiles, mask_bytes = -(-sizes.queries // MASK_TILE), -(-sizes.keys // (8 * MASK_TILE))
         expect(node, "block_mask", (sizes.batch, sizes.query_heads, row_tiles, mask_bytes), DataType.UINT8)
-        expect(node, "o", sizes.of_result)
+        expect(node, "o", sizes.of_result, node.result.data_type)
         for port in STATISTICS:
             expect(node, port, sizes.of_statistics)
         for port in (*FP8_SCALES, *AMAXES):

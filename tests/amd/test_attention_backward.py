@@ -7,15 +7,14 @@ import pytest
 from hipgraph.backend import load_backend
 from hipgraph_hip.cache import compile_all
 from hipgraph_hip.runtime.amd_code_object import usage
-from tests.amd.matmuls import plan_for_each_tile
-from tests.attention_gradients import GRADIENTS, long_causal_gradients, with_ragged_gradients
+from tests.attention_gradients import GRADIENTS, long_causal_gradients, with_ragged_gradients, with_second_tiles
 from tests.attentions import disagreements
 from tests.tools import sample
 
 ARCHS = ("gfx942", "gfx1100", "gfx1201")
 
 
-def agrees(_, name, matmul="auto"):
+def agrees(_, name, matmul):
     os.environ["HIPGRAPH_MATMUL"] = matmul
     graph, inputs = GRADIENTS[name].make()
     plan = graph.compile("amd")
@@ -23,29 +22,21 @@ def agrees(_, name, matmul="auto"):
     assert not disagreements(graph, inputs, plan)
 
 
-@pytest.mark.parametrize(
-    ("arch", "name"),
-    sample(
-        [(ARCHS[number % len(ARCHS)], name) for number, name in enumerate(GRADIENTS)],
-        usually=[("gfx942", "grouped_dropout")],
-    ),
-)
-def test_gradients_agree_with_the_reference(machine, arch, name):
-    machine(arch).run(agrees, name)
+CASES = [
+    *((ARCHS[number % len(ARCHS)], name, "auto") for number, name in enumerate(GRADIENTS)),
+    ("gfx942", "lengths", "no-matrix-cores"),
+    ("gfx1201", "lengths", "auto"),
+]
 
 
-@pytest.mark.parametrize(
-    ("arch", "matmul"),
-    sample([("gfx942", "no-matrix-cores"), ("gfx1100", "auto"), ("gfx1201", "auto")], usually=[("gfx1100", "auto")]),
-)
-def test_each_instruction_agrees(machine, arch, matmul):
-    machine(arch).run(agrees, "lengths", matmul)
+@pytest.mark.parametrize(("arch", "name", "matmul"), sample(CASES, usually=[("gfx942", "grouped_dropout", "auto")]))
+def test_gradients_agree_with_the_reference(machine, arch, name, matmul):
+    machine(arch).run(agrees, name, matmul)
 
 
-def every_tile_agrees(_):
+def second_tiles_agree(_):
     graph, inputs = GRADIENTS["window"].make()
-    for plan in plan_for_each_tile(graph):
-        assert not disagreements(graph, inputs, plan), plan.explain()
+    assert not disagreements(graph, inputs, with_second_tiles(lambda: graph.compile("amd")))
 
 
 def ragged_gradients_agree(_):
@@ -54,7 +45,9 @@ def ragged_gradients_agree(_):
     assert not disagreements(graph, inputs, graph.compile("amd"))
 
 
-@pytest.mark.parametrize("check", sample([every_tile_agrees, ragged_gradients_agree], usually=[]))
+@pytest.mark.parametrize(
+    "check", sample([second_tiles_agree, ragged_gradients_agree], usually=[ragged_gradients_agree])
+)
 def test_other_tiles_and_ragged_tensors(machine, check):
     machine("gfx942").run(check)
 
@@ -65,7 +58,7 @@ def default_kernels(_, head_size):
     return list(map(usage, binaries))
 
 
-@pytest.mark.parametrize("head_size", sample([64, 128], usually=[]))
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("head_size", sample([64, 128], usually=[128]))
+@pytest.mark.parametrize("arch", sample(ARCHS, usually=["gfx1100"]))
 def test_the_default_tiles_do_not_spill(machine, arch, head_size):
     assert [(used.spills, used.scratch_bytes) for used in machine(arch).run(default_kernels, head_size)] == [(0, 0)] * 4

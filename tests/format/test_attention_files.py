@@ -82,7 +82,7 @@ def test_a_file_with_no_scale_gets_the_usual_one_and_a_warning(document):
 @pytest.mark.parametrize(
     ("section", "fields", "message"),
     [
-        ("attributes", {"dropout_probability": 0.1}, "dropout_probability"),
+        ("attributes", {"dropout_probability": 0.1}, "needs a seed and an offset"),
         ("inputs", {"dropout_mask_tensor_uid": 0}, "dropout_mask"),
         ("inputs", {"seed_tensor_uid": 0}, "seed"),
         ("inputs", {"descale_q_tensor_uid": 0}, "descale_q"),

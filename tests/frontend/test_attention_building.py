@@ -12,6 +12,11 @@ def attention(g, q=(2, 4, 8, 16), k=(2, 2, 12, 16), v=(2, 2, 12, 32), **options)
     return g.sdpa(*(g.tensor(dims, "bf16") for dims in (q, k, v)), **options)
 
 
+def gradients(g, do=(2, 4, 8, 32), stats=(2, 4, 8, 1), **options):
+    shapes = (2, 4, 8, 16), (2, 2, 12, 16), (2, 2, 12, 32), (2, 4, 8, 32), do
+    return g.sdpa_backward(*(g.tensor(dims, "bf16") for dims in shapes), g.tensor(stats), **options)
+
+
 def lengths(g):
     return g.tensor([2], "int32")
 
@@ -57,6 +62,23 @@ def convolution(g, x=(1, 4, 8, 8), w=(6, 2, 3, 3), **options):
         (lambda g: attention(g, paging=paging(g, max_seq_len_kv=37), seq_len_kv=lengths(g)), "too few for 37 keys"),
         (lambda g: attention(g, stats="max"), "stats must be False, True or 'all'"),
         (lambda g: attention(g, dropout_p=0.1), "no parameter 'dropout_p'"),
+        (lambda g: attention(g, dropout=0.1), "dropout must be a hipgraph.Dropout"),
+        (lambda g: attention(g, dropout=hg.Dropout(0.1)), "dropout needs a seed"),
+        (lambda g: attention(g, dropout=hg.Dropout(1.0, 0)), "at least 0 and below 1"),
+        (lambda g: attention(g, dropout=hg.Dropout("0.1", 0)), "probability must be a number"),
+        (lambda g: attention(g, dropout=hg.Dropout(0.1, 2**64)), "seed must fit in 64 bits"),
+        (lambda g: attention(g, dropout=hg.Dropout(0.1, 0, g.tensor([1]))), "offset must be one int32 or int64"),
+        (lambda g: attention(g, dropout=hg.Dropout(0.1, 0, mask=g.tensor([12]))), "but not both"),
+        (lambda g: attention(g, dropout=hg.Dropout(mask=g.tensor([8]))), "dropout_mask must be an array that"),
+        (lambda g: attention(g, rng_dump=True), "rng_dump .* needs a seed"),
+        (lambda g: attention(g, fp8={"scale_o": 2}), "fp8 must be a hipgraph.Fp8Scales"),
+        (lambda g: attention(g, fp8=hg.Fp8Scales(scale_o=g.tensor([4]))), "scale_o must be one floating number"),
+        (lambda g: gradients(g, do=(2, 4, 8, 16)), r"do must be floating with dims \[2, 4, 8, 32\]"),
+        (lambda g: gradients(g, stats=(2, 4, 12)), r"stats must be floating with dims \[2, 4, 8\]"),
+        (lambda g: gradients(g, causal=True), "say where the diagonal is"),
+        (lambda g: gradients(g, dbias=True), "dbias needs a floating bias="),
+        (lambda g: gradients(g, dbias=True, bias=g.tensor([12], "bool")), "dbias needs a floating bias="),
+        (lambda g: gradients(g, paging=paging(g)), "no parameter 'paging'"),
         (lambda g: attention(g, compute_data_type="int32"), "floating compute type"),
         (lambda g: g.sdpa(g.tensor([2, 4, 8, 16]), *[ragged(g)] * 2), "a ragged k needs seq_len_kv"),
         (lambda g: g.relu(ragged(g)), "only attention takes a ragged tensor"),

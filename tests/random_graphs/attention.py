@@ -1,4 +1,4 @@
-"""Attention with every option. Whatever lies beyond a sequence's length is NaN."""
+"""Attention with every option, and its gradients. Whatever lies beyond a sequence's length is NaN."""
 
 import math
 from dataclasses import replace
@@ -9,7 +9,8 @@ import numpy as np
 import hipgraph as hg
 from hipgraph import DataType, Tensor, layout
 from hipgraph import PointwiseMode as Mode
-from hipgraph.ops.attention import MASK_TILE
+from hipgraph.data_types import FP8_TYPES
+from hipgraph.ops.attention import FP8_SCALES, MASK_TILE
 from hipgraph.ops.attention_scores import Sizes
 from tests.random_graphs.arrays import FLOATS, Value
 from tests.random_graphs.cases import Storage
@@ -22,8 +23,9 @@ _BHSD, _BSHD = (0, 1, 2, 3), (0, 2, 1, 3)
 def build(g: Generator) -> Value:
     (g.main_type,) = g.random.choices(FLOATS, (10, 38, 50, 2))
     sizes, order = _sizes(g), g.random.choice((_BHSD, _BSHD))
-    (cache,) = g.random.choices(("dense", "paged", "ragged"), (70, 17, 13))
-    options = _band(g, sizes) | _scale(g, sizes) | _extras(g, sizes)
+    (kind,) = g.random.choices(("plain", "fp8", "backward"), (55, 15, 30))
+    (cache,) = ["dense"] if kind == "backward" else g.random.choices(("dense", "paged", "ragged"), (70, 17, 13))
+    options = _band(g, sizes) | _scale(g, sizes) | _extras(g, sizes) | _dropout(g, sizes)
     query_counts, key_counts = np.full(sizes.batch, sizes.queries), np.full(sizes.batch, sizes.keys)
     if cache != "dense" or g.chance(0.3):
         key_counts, options["seq_len_kv"] = _lengths(g, sizes.batch, sizes.keys)
@@ -31,12 +33,19 @@ def build(g: Generator) -> Value:
         query_counts, options["seq_len_q"] = _lengths(g, sizes.batch, sizes.queries)
 
     q_values = _sequences(g, (*sizes.of_result[:3], sizes.head_size), query_counts, size=g.random.choice((1, 1, 1, 4)))
+    fp8 = g.random.choice(FP8_TYPES).numpy if kind == "fp8" else None
+    q_values = q_values.astype(fp8) if fp8 and g.chance(0.7) else q_values
     if cache == "ragged" and "seq_len_q" in options and g.chance(0.6):
         q = _ragged(g, q_values, query_counts)
     else:
         q = _operand(g, q_values, order)
     k_values = _sequences(g, (sizes.batch, sizes.key_heads, sizes.keys, sizes.head_size), key_counts)
     v_values = _sequences(g, (sizes.batch, sizes.value_heads, sizes.keys, sizes.value_size), key_counts)
+    if fp8:
+        k_values, v_values = k_values.astype(fp8), v_values.astype(fp8)
+        options["fp8"] = hg.Fp8Scales(
+            **{port: _number(g, g.random.uniform(0.3, 2)) for port in FP8_SCALES if g.chance(0.6)}
+        )
     if cache == "paged":
         k, v, options["paging"] = _paged(g, k_values, v_values, key_counts, order)
     elif cache == "ragged":
@@ -44,9 +53,13 @@ def build(g: Generator) -> Value:
     else:
         k, v = (_operand(g, values, order) for values in (k_values, v_values))
 
+    if kind == "backward":
+        return _gradients(g, [q, k, v], _sequences(g, sizes.of_result, query_counts), options)
+
     stats = g.random.choices((False, True, "all"), (70, 23, 7))[0]
-    results = g.graph.sdpa(q, k, v, stats=stats, **options)
-    o, *statistics = results if stats else [results]
+    dumps = "dropout" in options and not options["dropout"].mask and g.chance(0.3)
+    results = g.graph.sdpa(q, k, v, stats=stats, rng_dump=dumps, amax=kind == "fp8" and g.chance(0.5), **options)
+    o, *statistics = results if isinstance(results, tuple) else [results]
     for tensor in statistics:
         g.output(Value(tensor, 4.0), {})
     x = g.record(o, 0.5, [], is_pointwise=False)
@@ -54,6 +67,20 @@ def build(g: Generator) -> Value:
         merged = g.graph.reshape(g.graph.permute(o, _BSHD), (sizes.batch, sizes.queries, -1))
         x = g.record(merged, x.size, [x], is_pointwise=False)
     return g.extended(x, g.random.choice((0, 0, 0, 1, 2)))
+
+
+def _gradients(g: Generator, operands: list[Tensor], do_values: np.ndarray, options: dict[str, Any]) -> Value:
+    options.pop("block_mask", None)
+    o, stats = g.graph.sdpa(*operands, stats=True, **options)
+    do = given(g, do_values, g.strides(do_values.shape, may_repeat=False))
+    dbias = "bias" in options and options["bias"].data_type.is_floating and g.chance(0.4)
+    dsinks = "sinks" in options and g.chance(0.7)
+    gradients = g.graph.sdpa_backward(*operands, o, do, stats, dbias=dbias, dsinks=dsinks, **options)
+    last, *others = g.random.sample(gradients, len(gradients))
+    for tensor in others:
+        if g.chance(0.85):
+            g.output(Value(tensor, 1.0), {})
+    return g.extended(g.record(last, 1.0, [], is_pointwise=False), g.random.choice((0, 0, 1, 2)))
 
 
 def _sizes(g: Generator) -> Sizes:
@@ -91,14 +118,30 @@ def _band(g: Generator, sizes: Sizes) -> dict[str, Any]:
 def _scale(g: Generator, sizes: Sizes) -> dict[str, Any]:
     if g.chance(0.7):
         return {}
-    value = g.random.choice((0.5, 2.0, 1.0, 0.7, -1.0, 0.0)) / math.sqrt(sizes.head_size)
+    return {"scale": _number(g, g.random.choice((0.5, 2.0, 1.0, 0.7, -1.0, 0.0)) / math.sqrt(sizes.head_size))}
+
+
+def _number(g: Generator, value: float, data_type: DataType = DataType.FLOAT) -> float | Tensor:
+    """As a constant, an array or a runtime scalar."""
     if g.chance(0.5):
-        return {"scale": value}
+        return value
     if g.chance(0.4):
-        return {"scale": given(g, np.full((1, 1, 1, 1), value, np.float32))}
-    scalar = g.graph.scalar(DataType.FLOAT, name=f"in{len(g.values)}")
+        return given(g, np.full((1, 1, 1, 1), value, data_type.numpy))
+    scalar = g.graph.scalar(data_type, name=f"in{len(g.values)}")
     g.values[scalar] = value
-    return {"scale": scalar}
+    return scalar
+
+
+def _dropout(g: Generator, sizes: Sizes) -> dict[str, Any]:
+    if g.chance(0.75):
+        return {}
+    if g.chance(0.3):
+        dims = tuple(dim if g.chance(0.7) else 1 for dim in sizes.of_scores)
+        mask = (g.numbers.random(dims) < 0.8).astype(g.random.choice((np.bool_, np.uint8, g.main_type.numpy)))
+        return {"dropout": hg.Dropout(mask=given(g, mask, g.strides(dims, may_repeat=False)), scale=_number(g, 1.25))}
+    types = g.random.choices((DataType.INT32, DataType.INT64), k=2)
+    seed, offset = (_number(g, g.random.getrandbits(8 * t.size) - (1 << 8 * t.size - 1), t) for t in types)
+    return {"dropout": hg.Dropout(g.random.choice((0.1, 0.5, 0.9)), seed, offset)}
 
 
 def _extras(g: Generator, sizes: Sizes) -> dict[str, Any]:

@@ -9,8 +9,10 @@ from hipgraph.ops import Node, Op
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.lowering.attention_shape import GradientSdpa, RoundingSdpa, SplitSdpa
+from hipgraph_hip.lowering.norm_gradient import NormGradient
 from hipgraph_hip.memory import Array
 from hipgraph_hip.policy import Policy
+from hipgraph_hip.schedule import norm_gradient
 from hipgraph_hip.schedule.attention import family as attention
 from hipgraph_hip.schedule.convolution import family as convolution
 from hipgraph_hip.schedule.map import map_candidates
@@ -34,6 +36,7 @@ _PRODUCTS: dict[type[Op], _Family] = {
     SplitSdpa: attention,
     RoundingSdpa: attention,
     GradientSdpa: attention,
+    NormGradient: norm_gradient,
 }
 
 

@@ -52,10 +52,11 @@ struct Statistics {
   }
 };
 
-// Turns a pair of shifted logits, from `key` on, into the weights of the last product.
-DEVICE void weigh_pair(const Dropout& dropout, const Row& row, Index key, Accumulator* pair, const Accumulator* dp,
-                       const Accumulator* deltas) {
-  Accumulator factors[2] = {OF_VALUES ? 1 : dp[0], OF_VALUES ? 1 : dp[1]};
-  dropout.apply(row, key, factors);
-  UNROLL for (int i = 0; i < 2; ++i) pair[i] = weight_of(pair[i]) * (OF_VALUES ? factors[i] : factors[i] - deltas[i]);
+// Turns a lane's COUNT shifted logits into the weights of the last product. `dp` is its part of do @ v^T.
+template <int COUNT, class RowOf, class KeyOf, class DeltaOf>
+DEVICE void weigh_logits(
+    const Dropout& dropout, Accumulator* values, Accumulator* dp, RowOf row_of, KeyOf key_of, DeltaOf delta_of) {
+  if constexpr (!OF_VALUES) dropout.apply<COUNT>(dp, row_of, key_of);
+  UNROLL for (int n = 0; n < COUNT; ++n) values[n] = weight_of(values[n]) * (OF_VALUES ? 1 : dp[n] - delta_of(n));
+  if constexpr (OF_VALUES) dropout.apply<COUNT>(values, row_of, key_of);
 }

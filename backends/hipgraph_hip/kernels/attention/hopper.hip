@@ -56,9 +56,7 @@ struct Softmax : LaneRows {
       scores[i] = weight_of(scores[i] * factor - shift[half_of(i)]);
       total[half_of(i)] += scores[i];
     }
-    UNROLL for (int i = 0; HAS_DROPOUT && i < SCORES; i += 2) {
-      dropout.apply(row(half_of(i)), key + column_of(i), scores + i);
-    }
+    dropout.apply<SCORES>(scores, [&](int i) { return row(half_of(i)); }, [&](int i) { return key + column_of(i); });
   }
 
   DEVICE void normalize(float (&results)[RESULTS]) {

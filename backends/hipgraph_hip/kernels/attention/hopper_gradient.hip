@@ -110,28 +110,25 @@ struct Consumer : Multiplier {
   }
 
   DEVICE void weigh(const LaneRows& rows, const Dropout& dropout, const Walk& walk, float (&scores)[SCORES],
-                    const float* dp) {
+                    float* dp) {
     const Work seen = walk.seen(rows.work);
     const float slope = walk.slope(rows.args), *columns = floats_in(rings.statistics) + rows.first_column;
     auto row_of = [&](int i) { return Row{rows.args, seen, rows.row(rows.half_of(i)).row}; };
     auto key_of = [&](int i) { return walk.key + rows.first_column + rows.column_of(i); };
-    auto statistics_of = [&](int i, int first, float Statistics::*which) {
-      if constexpr (IS_TRANSPOSED) return *reinterpret_cast<const float2*>(columns + first + rows.column_of(i));
-      else return float2{of_rows[rows.half_of(i)].*which, of_rows[rows.half_of(i)].*which};
+    auto statistic = [&](int i, int first, float Statistics::*which) {
+      if constexpr (!IS_TRANSPOSED) return of_rows[rows.half_of(i)].*which;
+      const float2 pair = *reinterpret_cast<const float2*>(columns + first + rows.column_of(i - i % 2));
+      return i % 2 ? pair.y : pair.x;
     };
+    auto delta_of = [&](int i) { return statistic(i, TILE_KEYS, &Statistics::delta); };
 
     if constexpr (IS_TRANSPOSED) rings.statistics.full().wait(rings.statistics.parity);
-    UNROLL for (int i = 0; i < SCORES; i += 2) {
-      const float2 shifts = statistics_of(i, 0, &Statistics::shift);
-      scores[i] = row_of(i).logit(scores[i], larger(key_of(i), Index(0)), rows.scale, slope) - shifts.x;
-      scores[i + 1] = row_of(i).logit(scores[i + 1], larger(key_of(i + 1), Index(0)), rows.scale, slope) - shifts.y;
+    UNROLL for (int i = 0; i < SCORES; ++i) {
+      const float logit = row_of(i).logit(scores[i], larger(key_of(i), Index(0)), rows.scale, slope);
+      scores[i] = logit - statistic(i, 0, &Statistics::shift);
     }
     rows.mask(scores, walk.key);
-    UNROLL for (int i = 0; i < SCORES; i += 2) {
-      const float2 pair = statistics_of(i, TILE_KEYS, &Statistics::delta);
-      const float deltas[2] = {pair.x, pair.y};
-      weigh_pair(dropout, row_of(i), key_of(i), scores + i, dp + i, deltas);
-    }
+    weigh_logits<SCORES>(dropout, scores, dp, row_of, key_of, delta_of);
     round_weights(scores);
     if constexpr (IS_TRANSPOSED) {
       __syncwarp();

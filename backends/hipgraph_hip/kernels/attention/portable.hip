@@ -50,9 +50,8 @@ struct Wave : WaveSums {
       }
       if (!unmasked.has_all_of_tile(first_key)) mask(i, first_key, logits);
       UNROLL for (int own = 0; own < Step::OWN_QUERIES; ++own) exponentiate(i, own, logits);
-      UNROLL for (int n = 0; HAS_DROPOUT && n < OWN_SCORES; n += 2) {
-        dropout.apply(row(i, Step::own_query(n)), first_key + Step::key(lane, n), logits + n);
-      }
+      auto row_of = [&](int n) { return row(i, Step::own_query(n)); };
+      dropout.apply<OWN_SCORES>(logits, row_of, [&](int n) { return first_key + Step::key(lane, n); });
       if constexpr (HAS_KNOWN_MAX) round_to_fp8(logits);
       set_weights(i, logits);
     }

@@ -45,17 +45,16 @@ struct Wave : WaveSums {
     const Accumulator slope = walk.slope(args);
     const int lane = afresh(this->lane);
     auto row_of = [&](int n) { return Row{args, seen, row(0, Step::own_query(n)).row}; };
-    Accumulator values[OWN_SCORES];
+    auto key_of = [&](int n) { return walk.key + Step::key(lane, n); };
+    auto delta_of = [&](int n) { return statistics.of_score(lane, n, &Statistics::delta); };
+    Accumulator values[OWN_SCORES], products[OWN_SCORES];
     UNROLL for (int n = 0; n < OWN_SCORES; ++n) {
       const Accumulator shift = statistics.of_score(lane, n, &Statistics::shift);
-      values[n] = row_of(n).logit(scores(0, n), walk.key + Step::key(lane, n), scale, slope) - shift;
+      values[n] = row_of(n).logit(scores(0, n), key_of(n), scale, slope) - shift;
+      products[n] = dp(0, n);
     }
     if (!unmasked.has_all_of_tile(walk.key)) mask(0, walk.key, values);
-    UNROLL for (int n = 0; n < OWN_SCORES; n += 2) {
-      auto delta = [&](int i) { return OF_VALUES ? 0 : statistics.of_score(lane, i, &Statistics::delta); };
-      const Accumulator products[2] = {dp(0, n), dp(0, n + 1)}, deltas[2] = {delta(n), delta(n + 1)};
-      weigh_pair(dropout, row_of(n), walk.key + Step::key(lane, n), values + n, products, deltas);
-    }
+    weigh_logits<OWN_SCORES>(dropout, values, products, row_of, key_of, delta_of);
     set_weights(0, values);
   }
 

@@ -68,7 +68,7 @@ def hopper_candidates(flash: Flash, target: Target) -> Candidates:
 def _tiles(flash: Flash) -> list[Tile]:
     widest = max(flash.sizes.head_size, flash.n)
     keys = 128 if widest <= _MOST_COLUMNS_WITH_WIDE_TILES else 64
-    three_consumers = [Tile(192, keys, True, 1.15)] if widest <= PANEL else []
+    three_consumers = [Tile(192, keys, True, 1.15)] if widest <= PANEL and not flash.op.has_dropout(flash.node) else []
     return [Tile(128, keys, True, 1.0), *three_consumers, Tile(64, keys, False, 0.6)]
 
 
