@@ -101,7 +101,7 @@ def _attention_backward(
     do: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     def summed_over_group(gradient: Tensor, x: Tensor) -> Tensor:
-        return torch.empty_like(x).copy_(gradient.unflatten(1, (x.shape[1], -1)).sum(2))
+        return torch.empty_like(x).copy_(torch.unflatten(gradient, 1, (x.shape[1], -1)).sum(2))
 
     _refuse_dropout(q, k, dropout)
     with torch.autocast(q.device.type, enabled=False):

@@ -68,6 +68,11 @@ def is_pick(node: fx.Node) -> bool:
     return node.target is operator.getitem
 
 
+def place_of(pick: Any) -> int:
+    place: int = pick.args[1]
+    return place
+
+
 def is_view(node: fx.Node) -> bool:
     """Whether it shares the memory of its first argument."""
     if is_pick(node):

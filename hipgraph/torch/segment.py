@@ -46,7 +46,7 @@ class Segment:
             results = results if len(forms) > 1 else (results,)
             for place in scalars:
                 results[place].resize_(())  # autograd would forbid changing a view in place
-            return results  # type: ignore[no-any-return]
+            return results
 
         def execute_plan(*arrays: torch.Tensor) -> Sequence[torch.Tensor]:
             results = [torch.empty_strided(shape, steps, dtype=dtype, device=device) for shape, steps, dtype in layouts]
@@ -64,7 +64,7 @@ class Segment:
                 self._values[node] = declare(self._graph, form_of(node), self._device)
                 self.inputs.append(node)
             elif nodes.is_pick(node):
-                self._values[node] = self._value(node.all_input_nodes[0])[node.args[1]]
+                self._values[node] = self._value(node.all_input_nodes[0])[nodes.place_of(node)]
             else:
                 self._values[node] = convert(self._graph, node, self._value)
         return self._values[node]
@@ -84,14 +84,14 @@ class Segment:
             self.outputs.append(node)
 
     def _copy_done_in_place(self, node: fx.Node) -> fx.Node | None:
-        """The `copy_` of `node` into an input, if scattering straight into that input has the same effect."""
+        """The `copy_` of `node` into an input, if writing straight into that input has the same effect."""
         partition = self._partition
         copies = [user for user in node.users if user.target is aten.copy_.default and user.args[1] is node]
         if len(copies) != 1 or node in partition.returned:
             return None
-        (copy,), scattered = copies, self._graph.scattered_into(self._values[node])
+        (copy,), updated = copies, self._graph.updated_tensor(self._values[node])
         target = copy.all_input_nodes[0]
-        if scattered is None or scattered is not self._values.get(target) or target.op != "placeholder":
+        if updated is None or updated is not self._values.get(target) or target.op != "placeholder":
             return None
         others = [reader for reader in partition.readers(target) if reader is not copy and reader.op != "output"]
         is_needed_later = any(nodes.is_view(each) or partition.positions[each] > self._position for each in others)

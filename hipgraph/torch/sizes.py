@@ -19,12 +19,12 @@ class Symbols:
     def __init__(self, graph: fx.Graph) -> None:
         examples = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
         self._numbers = {x.node.expr: place for place, x in enumerate(examples) if type(x) in _NUMBER_TYPES}
-        self._measures = {
+        self._measures: dict[Any, tuple[int, Any, int]] = {
             number.node.expr: (place, measure, axis)
             for place, x in enumerate(examples)
             if _is_plain(x)
             for measure in (torch.Tensor.stride, torch.Tensor.size)
-            for axis, number in enumerate(measure(x))
+            for axis, number in enumerate(list[Any](measure(x)))
             if isinstance(number, torch.SymInt) and not number.node.expr.free_symbols <= self._numbers.keys()
         }
 

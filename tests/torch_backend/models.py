@@ -29,9 +29,9 @@ def padded_tokens(device="cpu"):
 
 
 def assert_all_in_hipgraph(report):
-    """PyTorch may only allocate empty tensors, and write a cache's length back."""
+    """PyTorch may only allocate empty tensors. So a static cache is not copied either."""
     assert report.plans
-    assert {op for op, _ in report.left_out} <= {"aten.empty_strided", "aten.copy_"}, report
+    assert {op for op, _ in report.left_out} <= {"aten.empty_strided"}, report
 
 
 @torch.no_grad()
@@ -58,8 +58,3 @@ def check_generation(model, inputs, cache, count):
     finally:
         del model.forward
     assert_all_in_hipgraph(report)
-    if cache == "static":
-        # At most the length of each layer's cache is copied, and never its keys or values.
-        copies = sum(count for (op, _), count in report.left_out.items() if op == "aten.copy_")
-        assert copies <= len(report.plans) * model.config.num_hidden_layers, report
-    return report

@@ -64,6 +64,7 @@ def test_a_cache_is_updated_in_place(spelling):
             cache.index_copy_(1, position, new * 2)
         else:
             cache[:, position if spelling == "index" else slice(3, 5)] = new * 2
+        position += 1
         return cache.sum(1), cache
 
     check(step, numbers(2, 8, 4), torch.tensor([6, 1]), numbers(2, 2, 4))
@@ -73,7 +74,7 @@ def test_other_mutations_are_copied_back():
     def function(cache, position, count):
         before = (cache * 2).sort().values + cache.sum()
         cache.index_copy_(0, position, cache[:1] + 1)
-        count += 1
+        count *= 3
         return before, cache.cumprod(0)
 
     inputs = numbers(4, 3), torch.tensor([2]), torch.tensor(5)

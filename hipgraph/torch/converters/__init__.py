@@ -32,15 +32,15 @@ _PLACEMENT = {"dtype", "layout", "device", "memory_format", "non_blocking", "pin
 
 def convert(g: Builder, node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
     """The node's tensor, or for a list of results a dict of the used ones."""
-    positional, keywords = fx.map_arg(nodes.arguments_of(node), value_of)  # type: ignore[arg-type]
+    positional, keywords = fx.map_arg(nodes.arguments_of(node), value_of)
     keywords = {name: value for name, value in keywords.items() if name not in _PLACEMENT}
     g.node = node
     result = CONVERTERS[node.target](g, *positional, **keywords)
     if isinstance(form_of(node), Form):
         return g.settled(result, form_of(node))
-    for pick in node.users:
-        require(pick.args[1] < len(result), "hipgraph does not give all of the results that are used")
-    return {pick.args[1]: g.settled(result[pick.args[1]], form_of(pick)) for pick in node.users}
+    picks = {nodes.place_of(pick): pick for pick in node.users}
+    require(all(place < len(result) for place in picks), "hipgraph does not give all of the results that are used")
+    return {place: g.settled(result[place], form_of(pick)) for place, pick in picks.items()}
 
 
 def declare(g: Builder, form: Form, device: torch.device) -> Tensor:

@@ -13,9 +13,9 @@ from torch import fx
 
 from hipgraph.data_types import DataType, fits_integer
 from hipgraph.graph import Graph
-from hipgraph.ops import Pointwise, PointwiseMode, Scatter
+from hipgraph.ops import Pointwise, PointwiseMode, Reshape, Scatter
 from hipgraph.tensor import Tensor
-from hipgraph.torch.nodes import Form, form_of, results_of
+from hipgraph.torch.nodes import Form, form_of, place_of, results_of
 
 TYPES = {
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
@@ -61,7 +61,7 @@ class Builder(Graph):
         return form[0] if isinstance(form, list) else form  # type: ignore[no-any-return]
 
     def uses_result(self, place: int) -> bool:
-        return any(pick.args[1] == place for pick in results_of(self.node))
+        return any(place_of(pick) == place for pick in results_of(self.node))
 
     def settled(self, x: Tensor, form: Form) -> Tensor:
         x = self.converted(x, form.data_type)
@@ -120,15 +120,21 @@ class Builder(Graph):
     def before_widening(self, x: Tensor) -> Tensor:
         """The 16-bit tensor that `x` is an fp32 copy of, if any. A kernel that starts from it reads half as much."""
         producer = self._draft.producers.get(x)
+        if producer and isinstance(producer.op, Reshape):
+            narrow = self.before_widening(producer.operands[0])
+            return x if narrow.data_type is x.data_type else self.reshape(narrow, x.dims)
         if producer and producer.op == Pointwise(PointwiseMode.IDENTITY) and x.data_type is DataType.FLOAT:
             (source,) = producer.operands
             if source.data_type in (DataType.HALF, DataType.BFLOAT16) and source.dims == x.dims:
                 return source
         return x
 
-    def scattered_into(self, x: Tensor) -> Tensor | None:
-        """The tensor from which one or more scatters lead to `x`."""
-        start = None
-        while (producer := self._draft.producers.get(x)) and isinstance(producer.op, Scatter):
-            start = x = producer.inputs["x"]
+    def updated_tensor(self, x: Tensor) -> Tensor | None:
+        """What `x` can be written over: the start of its chain of scatters, or a tensor that it adds a number to."""
+        producer, start = self._draft.producers.get(x), None
+        if producer and producer.op == Pointwise(PointwiseMode.ADD) and producer.operands[1].is_constant:
+            return producer.operands[0] if producer.operands[0].data_type is x.data_type else None
+        while producer and isinstance(producer.op, Scatter):
+            start = producer.inputs["x"]
+            producer = self._draft.producers.get(start)
         return start

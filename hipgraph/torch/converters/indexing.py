@@ -126,7 +126,7 @@ def _summed(g: Builder, slices: Tensor, index: Tensor, dims: Dims, axis: int) ->
 
 @converts(aten.index_add.default)
 def index_add(g: Builder, x: Tensor, axis: int, index: Tensor, slices: Tensor, *, alpha: Any) -> Tensor:
-    return x + scaled(g, _summed(g, slices, index, x.dims, axis), alpha)
+    return g.add(x, scaled(g, _summed(g, slices, index, x.dims, axis), alpha))
 
 
 @converts(aten.embedding_dense_backward.default)

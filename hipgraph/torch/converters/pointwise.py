@@ -34,7 +34,7 @@ def _rounding(method: Callable[..., Tensor], g: Builder, x: Tensor) -> Tensor:
 
 def _comparison(method: Callable[..., Tensor], g: Builder, a: Tensor, b: Any) -> Tensor:
     """Both sides are first rounded to their common type, in which a tensor of rank 0 counts less than others."""
-    stand_ins = [
+    stand_ins: list[Any] = [
         torch.empty(form_of(x).shape, dtype=form_of(x).dtype, device="meta") if isinstance(x, fx.Node) else x
         for x in g.node.args
     ]
@@ -74,12 +74,12 @@ def scaled(g: Builder, x: Any, factor: Any) -> Any:
 
 @converts(*_overloads("add"))
 def add(g: Builder, a: Any, b: Any, alpha: Any = 1) -> Tensor:
-    return g.add(*g.promoted(a), scaled(g, b, alpha), data_type=g.out.data_type)
+    return g.add(g.promoted(a)[0], scaled(g, b, alpha), data_type=g.out.data_type)
 
 
 @converts(*_overloads("sub"))
 def sub(g: Builder, a: Any, b: Any, alpha: Any = 1) -> Tensor:
-    return g.sub(*g.promoted(a), scaled(g, b, alpha), data_type=g.out.data_type)
+    return g.sub(g.promoted(a)[0], scaled(g, b, alpha), data_type=g.out.data_type)
 
 
 @converts(*_overloads("rsub"))
