@@ -26,22 +26,22 @@ FORWARD = [
     "graphs/sdpa_fwd_causal_by_bounds_bf16.json",
     "graphs/sdpa_fwd_causal_flag_gqa_bshd_bf16.json",
     "graphs/sdpa_fwd_gqa_fp16_tiny.json",
+    "graphs/bundles/block_scale_dequantize_matmul_fp8",
     "graphs/bundles/conv_fwd_add_strided_dilated",
     "graphs/bundles/conv_fwd_bias_relu_grouped",
     "graphs/bundles/conv_fwd_nhwc_dense_depthwise",
     "graphs/bundles/matmul_bias_activation",
     "graphs/bundles/reduction_flat_keys",
 ]
-RUNNABLE = BINARY + FORWARD
-REFUSED = {
-    "graphs/batchnorm_backward.json": "BatchnormBackwardAttributes",
-    "graphs/conv_dgrad_nchw.json": "ConvolutionBwdAttributes",
-    "graphs/conv_wgrad_nchw.json": "ConvolutionWrwAttributes",
-    "graphs/layernorm_backward.json": "LayernormBackwardAttributes",
-    "graphs/rmsnorm_backward.json": "RMSNormBackwardAttributes",
-    "graphs/sdpa_backward_bf16.json": "SdpaBackwardAttributes",
-    "graphs/bundles/block_scale_dequantize_matmul_fp8": "BlockScaleDequantizeAttributes",
-    "graphs/bundles/conv_dgrad_relu_bwd_nhwc": "ConvolutionBwdAttributes",
-    "graphs/bundles/moe_routing": "MoeRoutingAttributes",
-}
+BACKWARD = [
+    "graphs/batchnorm_backward.json",
+    "graphs/conv_dgrad_nchw.json",
+    "graphs/conv_wgrad_nchw.json",
+    "graphs/layernorm_backward.json",
+    "graphs/rmsnorm_backward.json",
+    "graphs/sdpa_backward_bf16.json",
+    "graphs/bundles/conv_dgrad_relu_bwd_nhwc",
+]
+RUNNABLE = BINARY + FORWARD + BACKWARD
+REFUSED = {"graphs/bundles/moe_routing": "MoeRoutingAttributes"}
 """Each with the node that its error names."""

@@ -22,7 +22,8 @@ class Taps:
         self._dims = dims
         self._slices = [
             (
-                ...,
+                slice(None),
+                slice(None),
                 *(
                     slice(at * step, at * step + count * stride, stride)
                     for at, step, count, stride in zip(tap, dilation, y_dims[2:], op.stride, strict=True)

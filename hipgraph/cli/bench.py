@@ -16,7 +16,16 @@ from hipgraph.cli import options, terminal
 from hipgraph.cli.inputs import gather_inputs
 from hipgraph.data_types import DataType
 from hipgraph.graph import Graph, load
-from hipgraph.ops import Convolution, Matmul, Node, Sdpa
+from hipgraph.ops import (
+    Convolution,
+    ConvolutionBackward,
+    GroupedMatmul,
+    GroupedMatmulBackward,
+    Matmul,
+    Node,
+    Sdpa,
+    SdpaBackward,
+)
 from hipgraph.plan import Plan
 from hipgraph.running import staging
 
@@ -88,7 +97,7 @@ def _measure(time_batch: Callable[[int], float]) -> tuple[int, list[float]]:
 def _byte_count(graph: Graph) -> int:
     """The least that a call must move: each input and output once."""
     arrays = [tensor for tensor in (*graph.inputs, *graph.outputs) if not tensor.is_runtime_scalar]
-    return sum(min(t.element_count, layout.span(t.dims, t.strides)) * t.data_type.size for t in arrays)
+    return sum(min(t.element_count, layout.span(t.dims, t.strides)) * t.data_type.bits // 8 for t in arrays)
 
 
 def _multiply_adds(node: Node) -> int:
@@ -101,6 +110,15 @@ def _multiply_adds(node: Node) -> int:
         case Sdpa() as op:
             sizes = op.sizes(node)
             return math.prod(sizes.of_scores) * (sizes.head_size + sizes.value_size)
+        case SdpaBackward() as op:
+            sizes = op.sizes(node)
+            return math.prod(sizes.of_scores) * (3 * sizes.head_size + 2 * sizes.value_size)
+        case ConvolutionBackward() as op:
+            return node.inputs["dy"].element_count * math.prod(op.x_and_w(node)[1].dims[1:])
+        case GroupedMatmul():
+            return node.result.element_count * node.inputs["token"].dims[2]
+        case GroupedMatmulBackward():
+            return node.inputs["doutput"].element_count * node.inputs["token"].dims[2]
     return 0
 
 

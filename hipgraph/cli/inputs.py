@@ -7,6 +7,7 @@ from typing import Any
 
 from hipgraph.cli import tensor_files
 from hipgraph.cli.random_inputs import random_inputs
+from hipgraph.cli.saved import fill_saved
 from hipgraph.device import HOST
 from hipgraph.errors import BindingError, FormatError, HipGraphError
 from hipgraph.graph import Graph
@@ -47,7 +48,9 @@ def completed(graph: Graph, given: Mapping[Tensor, Any], seed: int) -> list[Any]
     """The inputs in order. One that is not given has its default, or else is random."""
     missing = [tensor for tensor in graph.inputs if tensor not in given and tensor.value is None]
     values = {t: _checked(t, array) for t, array in {**given, **random_inputs(graph, missing, seed)}.items()}
-    return [values.get(tensor, tensor.value) for tensor in graph.inputs]
+    values = {tensor: values.get(tensor, tensor.value) for tensor in graph.inputs}
+    fill_saved(graph, values, missing, seed)
+    return list(values.values())
 
 
 def _read(source: str, keys: Iterable[str]) -> tuple[Path, Mapping[str, Any]]:

@@ -10,8 +10,13 @@ from hipgraph.ops import (
     BlockScaleDequantize,
     Concat,
     Convolution,
+    ConvolutionDataGradient,
+    ConvolutionWeightGradient,
     Cumsum,
     Gather,
+    GatherBackward,
+    GroupedMatmul,
+    GroupedMatmulBackward,
     Matmul,
     Node,
     Norm,
@@ -21,11 +26,12 @@ from hipgraph.ops import (
     Reduction,
     ReductionMode,
     Scatter,
-    Sdpa,
     SparseMatmul,
     View,
 )
 from hipgraph.ops import PointwiseMode as Mode
+from hipgraph.ops.attention import FP8_SCALES
+from hipgraph.ops.attention_scores import AttentionOp
 from hipgraph.ops.sparse import POSITION_PAIRS
 from hipgraph.tensor import Tensor
 
@@ -43,11 +49,14 @@ class Role(NamedTuple):
     """No value comes twice, if the range has enough."""
     choices: tuple[int, ...] = ()
     """If set, the only values."""
+    ascending: bool = False
+    """The values are sorted, and the first is the least of the range."""
 
 
 _ANY = Role(0, (-1.0, 1.0))
 _MASK = Role(2, None, (0, 1))
 _POSITIVE = Role(3, (0.5, 1.5), (1, 4))
+_EXPONENT = Role(3, (-2.0, 2.0), (-2, 2))
 _METADATA = Role(8, None, choices=tuple(high << 4 | low for high in POSITION_PAIRS for low in POSITION_PAIRS))
 _INDEX_PRIORITY = 9
 
@@ -69,7 +78,7 @@ def _factor(count: int) -> Role:
 
 
 _NORM_ROLES = {
-    **dict.fromkeys(("scale", "variance", "inv_variance", "prev_running_variance"), _POSITIVE),
+    **dict.fromkeys(("scale", "variance", "inv_variance", "inv_rms", "prev_running_variance"), _POSITIVE),
     "epsilon": Role(4, (1e-5, 1e-3), (1, 1)),
     "momentum": Role(4, (0.05, 0.2), (0, 1)),
 }
@@ -99,7 +108,8 @@ def _suiting_both(first: Role, second: Role) -> Role:
         return max(first, second)
     high = min(first.integers[1], second.integers[1])
     low = min(max(first.integers[0], second.integers[0]), high)
-    return _index(low, high, distinct=first.distinct or second.distinct)._replace(step=max(first.step, second.step))
+    both = _index(low, high, distinct=first.distinct or second.distinct)
+    return both._replace(step=max(first.step, second.step), ascending=first.ascending or second.ascending)
 
 
 def _operand_roles(node: Node, result_role: Role) -> Iterator[tuple[Tensor, Role]]:
@@ -109,16 +119,24 @@ def _operand_roles(node: Node, result_role: Role) -> Iterator[tuple[Tensor, Role
         case SparseMatmul() as op:
             yield node.inputs["metadata"], _METADATA
             yield node.inputs["b"], _weight(op.depth(node) // 2)
-        case BlockScaleDequantize():
+        case BlockScaleDequantize() as op:
             yield node.inputs["x"], result_role
-            yield node.inputs["scale"], _POSITIVE
+            yield node.inputs["scale"], _EXPONENT if op.is_negative_scale else _POSITIVE
         case Matmul() if result_role is _POSITIVE:
             yield from ((operand, _POSITIVE) for operand in node.operands)
         case Matmul():
             yield node.inputs["b"], _weight(node.inputs["b"].dims[-2])
         case Convolution():
             yield node.inputs["w"], _weight(math.prod(node.inputs["w"].dims[1:]))
-        case Sdpa() as op:
+        case ConvolutionDataGradient():
+            yield node.inputs["w"], _weight(node.inputs["w"].element_count // node.result.dims[1])
+        case ConvolutionWeightGradient():
+            yield node.inputs["dy"], _weight(node.inputs["dy"].element_count // node.result.dims[0])
+        case GroupedMatmul() | GroupedMatmulBackward():
+            yield from _expert_roles(node)
+        case GatherBackward(axis=axis):
+            yield node.inputs["indices"], _index(0, node.result.dims[axis] - 1)
+        case AttentionOp() as op:
             yield from _attention_roles(op, node)
         case Norm():
             yield from ((tensor, _NORM_ROLES[port]) for port, tensor in node.inputs.items() if port in _NORM_ROLES)
@@ -147,7 +165,19 @@ def _operand_roles(node: Node, result_role: Role) -> Iterator[tuple[Tensor, Role
                 yield from ((operand, _POSITIVE) for operand in node.op.data_operands(node.operands))
 
 
-def _attention_roles(op: Sdpa, node: Node) -> Iterator[tuple[Tensor, Role]]:
+def _expert_roles(node: Node) -> Iterator[tuple[Tensor, Role]]:
+    """The two halves of a scatter's routing must fit each other, so they are in saved.py."""
+    _, tokens, depth = node.inputs["token"].dims
+    rows = node.result.dims[1] if isinstance(node.op, GroupedMatmul) else tokens
+    yield node.inputs["first_token_offset"], _index(0, rows)._replace(ascending=True)
+    yield (
+        (node.inputs["weight"], _weight(depth)) if "weight" in node.inputs else (node.inputs["doutput"], _weight(rows))
+    )
+    if "token_index" in node.inputs:
+        yield node.inputs["token_index"], _index(0, tokens - 1)
+
+
+def _attention_roles(op: AttentionOp, node: Node) -> Iterator[tuple[Tensor, Role]]:
     sizes, tensors = op.sizes(node), {**node.inputs, **node.outputs}
     spread = 0.5 / math.sqrt(sizes.head_size)
     roles = {
@@ -157,6 +187,8 @@ def _attention_roles(op: Sdpa, node: Node) -> Iterator[tuple[Tensor, Role]]:
         "page_table_k": _index(0, tensors["k"].dims[0] - 1, distinct=True),
         "page_table_v": _index(0, tensors["v"].dims[0] - 1, distinct=True),
         "block_mask": _index(0, 255),
+        "dropout_mask": _MASK,
+        **dict.fromkeys(("dropout_scale", "dropout_scale_inv", *FP8_SCALES), _POSITIVE),
     }
     # Small queries would average v to nearly 0, where a fault hides among the roundings.
     yield tensors["q"], Role(1, (-6.0, 6.0))

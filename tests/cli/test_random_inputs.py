@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import hipgraph as hg
-from hipgraph.cli.inputs import gather_inputs
+from hipgraph.cli.inputs import completed, gather_inputs
 
 
 def drawn(graph):
@@ -96,3 +96,47 @@ def test_int64_lengths_are_in_range():
     x, lengths = g.tensor([50, 1, 3, 4]), g.tensor([50], "int64")
     g.sdpa(x, x, x, seq_len_kv=lengths)
     assert set(gather_inputs(g, (), 0, False)[1].tolist()) == {1, 2, 3}
+
+
+@pytest.mark.parametrize(("kind", "axes"), [("layernorm", 2), ("batchnorm", (0, 2))])
+def test_saved_statistics_are_those_of_x_even_if_the_graph_computes_it(kind, axes):
+    g, kept = hg.Graph(), [4, 6] if kind == "layernorm" else [6]
+    x, mean, inverse = g.tensor([4, 6, 6]), g.tensor(kept), g.tensor(kept)
+    getattr(g, f"{kind}_backward")(g.tensor(x.dims), 3 * x + 1, g.tensor([6]), mean=mean, inv_variance=inverse)
+    x, mean, inverse, *_ = drawn(g)
+    np.testing.assert_allclose(mean, (3 * x + 1).mean(axes), atol=1e-6)
+    np.testing.assert_allclose(inverse, 1 / (3 * x).std(axes), rtol=1e-4)
+
+
+def test_a_saved_input_fits_the_given_ones_and_a_given_one_stays():
+    g = hg.Graph()
+    x, inverse = g.tensor([2, 8]), g.tensor([2])
+    g.rmsnorm_backward(g.tensor(x.dims), x, g.tensor([8]), inv_rms=inverse)
+    np.testing.assert_allclose(completed(g, {x: np.full((2, 8), 4, np.float32)}, 0)[1], 0.25, rtol=1e-6)
+    assert list(completed(g, {inverse: np.float32([7, 9])}, 0)[1]) == [7, 9]
+
+
+def test_a_pooling_index_lies_in_its_window():
+    g = hg.Graph()
+    index = g.tensor([2, 3, 40], "int32")
+    g.resample_bwd(g.tensor(index.dims), (2, 3, 120), 3, mode="maxpool", index=index)
+    assert set((drawn(g)[0] - 3 * np.arange(40)).flat) == {0, 1, 2}
+
+
+def test_attention_gets_its_own_result_and_statistics():
+    g, forward = hg.Graph(), hg.Graph()
+    g.sdpa_backward(*(g.tensor([1, 2, 5, 8]) for _ in range(5)), g.tensor([1, 2, 5]), causal=True)
+    forward.sdpa(*(forward.tensor([1, 2, 5, 8]) for _ in range(3)), causal=True, stats=True)
+    q, k, v, o, _, stats = drawn(g)
+    for found, expected in zip((o, stats[..., None]), forward.compile("cpu")(q, k, v), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_experts_get_rising_offsets_and_a_routing_that_writes_each_row_once():
+    g = hg.Graph()
+    offsets, index, ks = g.tensor([8], "int64"), g.tensor([60], "int64"), g.tensor([60], "int32")
+    g.moe_grouped_matmul(g.tensor([60, 4]), g.tensor([8, 4, 4]), offsets, token_index=index, token_ks=ks, top_k=3)
+    offsets, index, ks, *_ = drawn(g)
+    assert list(offsets) == sorted(offsets)
+    assert offsets[0] == 0 < offsets[-1] <= 60
+    assert sorted(3 * index + ks) == list(range(60))

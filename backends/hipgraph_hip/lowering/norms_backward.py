@@ -1,49 +1,98 @@
-"""Lowering the gradients of norms: one pass over the rows for dx, and one over the columns for dscale and dbias."""
+"""Lowering the gradients of norms.
+
+Many short rows take one kernel of their own. Otherwise dx is one pass over the rows, and dscale and dbias another.
+"""
 
 import math
+from typing import NamedTuple
 
+from hipgraph import layout
+from hipgraph.data_types import DataType
 from hipgraph.ops import BatchnormBackward, Node, NormBackward, RMSNormBackward
 from hipgraph.ops.norms_backward import DEFAULT_EPSILON
 from hipgraph.tensor import Tensor
 from hipgraph_hip.lowering.expansion import Expansion
+from hipgraph_hip.lowering.norm_gradient import MOST_COLUMNS, NormGradient, Teams
 from hipgraph_hip.lowering.norms import widened
 from hipgraph_hip.lowering.primitives import Combine
 from hipgraph_hip.lowering.reductions import mean
+from hipgraph_hip.memory import ceil_div
+
+_ONE_PASS_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.FLOAT)
+_LEAST_ROWS_FOR_ONE_PASS = 1024
+"""With fewer, the second pass is cheap, and the blocks' shares would be as large as x."""
+_LEAST_COLUMNS_FOR_ONE_PASS = 64
+
+
+class _Statistics(NamedTuple):
+    average: Tensor | None
+    """None if x is not centred."""
+    inverse: Tensor
+
+    def normalised(self, x: Tensor) -> Tensor:
+        return (x - self.average if self.average else x) * self.inverse
+
+    def from_memory(self, g: Expansion) -> "_Statistics":
+        """Or else the kernel that computed them would also normalise x, and store all of it."""
+        return _Statistics(self.average and g.from_memory(self.average), g.from_memory(self.inverse))
 
 
 def norm_backward(g: Expansion, node: Node) -> dict[str, Tensor]:
     op = node.op
     assert isinstance(op, NormBackward)
     dy, x, scale = (widened(g, node, port) for port in ("dy", "x", "scale"))
-    axes, summed, (average, inverse) = op.axes(node), op.summed_axes(node), _statistics(g, node, x)
+    axes, summed, statistics = op.axes(node), op.summed_axes(node), _statistics(g, node, x)
+    if _suits_one_pass(node):
+        return _in_one_pass(g, node, statistics)
 
-    def normalised(average: Tensor | None, inverse: Tensor) -> Tensor:
-        return (x - average if average else x) * inverse
+    def sums() -> dict[str, Tensor]:
+        unit = statistics.from_memory(g).normalised(x)
+        return {"dscale": g.reduce(dy * unit, Combine.SUM, summed), "dbias": g.reduce(dy, Combine.SUM, summed)}
 
-    # From memory, or the kernel that computed the statistics would also normalise x, and store all of it.
-    stored = (average and g.from_memory(average), g.from_memory(inverse))
     if isinstance(op, BatchnormBackward):
-        count, unit = math.prod(x.dims[axis] for axis in axes), normalised(*stored)
-        dscale, dbias = g.reduce(dy * unit, Combine.SUM, summed), g.reduce(dy, Combine.SUM, summed)
-        dx = (dy - dbias / count - unit * (dscale / count)) * (stored[1] * scale)
-        return {"dx": dx, "dscale": dscale, "dbias": dbias}
-
-    if node.inputs.keys() & {"inv_variance", "inv_rms"}:
-        average, inverse = stored
-    scaled, unit = dy * scale, normalised(average, inverse)
-    centred = scaled - mean(g, scaled, axes) if average else scaled
-    dx = (centred - unit * mean(g, scaled * unit, axes)) * inverse
-    dscale, dbias = g.reduce(dy * normalised(*stored), Combine.SUM, summed), g.reduce(dy, Combine.SUM, summed)
-    return {"dx": dx, "dscale": dscale, "dbias": dbias}
+        count, totals, stored = math.prod(x.dims[axis] for axis in axes), sums(), statistics.from_memory(g)
+        centred = dy - totals["dbias"] / count - stored.normalised(x) * (totals["dscale"] / count)
+        return {"dx": centred * (stored.inverse * scale), **totals}
+    own = statistics.from_memory(g) if node.inputs.keys() & {"inv_variance", "inv_rms"} else statistics
+    scaled, unit = dy * scale, own.normalised(x)
+    along_x = unit * mean(g, scaled * unit, axes)  # first, as it brings dy into the kernel that has the statistics
+    centred = scaled - mean(g, scaled, axes) if own.average else scaled
+    return {"dx": (centred - along_x) * own.inverse, **sums()}
 
 
-def _statistics(g: Expansion, node: Node, x: Tensor) -> tuple[Tensor | None, Tensor]:
-    """The mean, if x is centred, and the inverse deviation."""
+def _suits_one_pass(node: Node) -> bool:
+    x, columns = node.inputs["x"], node.inputs["scale"].element_count
+    rows = x.element_count // columns
+    strides = layout.reshaped(x.dims, x.strides, (rows, columns))
+    return (
+        not isinstance(node.op, BatchnormBackward)
+        and node.arithmetic_type is DataType.FLOAT
+        and all(node.inputs[port].data_type in _ONE_PASS_TYPES for port in ("dy", "x", "scale"))
+        and rows >= _LEAST_ROWS_FOR_ONE_PASS
+        and _LEAST_COLUMNS_FOR_ONE_PASS <= columns <= MOST_COLUMNS
+        and (strides is not None and strides[1] == 1)
+    )
+
+
+def _in_one_pass(g: Expansion, node: Node, statistics: _Statistics) -> dict[str, Tensor]:
+    rows, columns = statistics.inverse.element_count, node.inputs["scale"].element_count
+    inputs = {port: g.reshape(node.inputs[port], (rows, columns)) for port in ("dy", "x")}
+    inputs["scale"] = g.reshape(node.inputs["scale"], [columns])
+    inputs |= {port: g.reshape(each, [rows]) for port, each in statistics._asdict().items() if each}
+    teams = Teams.for_rows_of(columns)
+    blocks = min(g.target.processors * teams.blocks_per_processor, ceil_div(rows * teams.size, teams.threads))
+    shares = {port: g.result(DataType.FLOAT, (blocks, columns)) for port in node.outputs if port != "dx"}
+    outputs = {"y": g.result(DataType.FLOAT, (rows, columns))} | {f"{port}_shares": t for port, t in shares.items()}
+    dx = g.add_node(Node(NormGradient(), inputs, outputs, DataType.FLOAT))
+    return {"dx": dx} | {port: g.reduce(each, Combine.SUM, [0]) for port, each in shares.items()}
+
+
+def _statistics(g: Expansion, node: Node, x: Tensor) -> _Statistics:
     assert isinstance(node.op, NormBackward)
     if isinstance(node.op, RMSNormBackward):
-        return None, widened(g, node, "inv_rms")
+        return _Statistics(None, widened(g, node, "inv_rms"))
     if "mean" in node.inputs:
-        return widened(g, node, "mean"), widened(g, node, "inv_variance")
+        return _Statistics(widened(g, node, "mean"), widened(g, node, "inv_variance"))
     average = mean(g, x, node.op.axes(node))
     centred, epsilon = x - average, widened(g, node, "epsilon") if "epsilon" in node.inputs else DEFAULT_EPSILON
-    return average, g.rsqrt(mean(g, centred * centred, node.op.axes(node)) + epsilon)
+    return _Statistics(average, g.rsqrt(mean(g, centred * centred, node.op.axes(node)) + epsilon))

@@ -4,6 +4,7 @@ of a program after lowering. They are never saved.
 
 import enum
 from dataclasses import dataclass
+from typing import ClassVar
 
 from hipgraph.data_types import DataType
 from hipgraph.ops import Node, Op, Pointwise, PointwiseMode
@@ -15,7 +16,7 @@ _MOST_POSITIONS = 24
 @dataclass(frozen=True)
 class Primitive(Op):
     table = ""
-    output_ports = ("y",)
+    output_ports: ClassVar[tuple[str, ...]] = ("y",)
     takes_ragged = True  # as the flat array that it is
 
     def check(self, node: Node) -> None:

@@ -17,6 +17,7 @@ from hipgraph_hip.memory import ceil_div
 _TILE = 128
 _LEAST_WINDOWS_PER_PART = 512
 _TILES_PER_PROCESSOR = 2
+_MOST_PATCH_BYTES = 1 << 30
 
 
 def weight_gradient(g: Expansion, node: Node) -> dict[str, Tensor]:
@@ -28,6 +29,8 @@ def weight_gradient(g: Expansion, node: Node) -> dict[str, Tensor]:
         a = g.reshape(gradients, (*gradients.dims, *[1] * (rank + 1)))
         b = g.reshape(patches, (*windows, groups, 1, *taps, channels))
         terms, summed = g.cast(a, node.arithmetic_type) * g.cast(b, node.arithmetic_type), range(len(windows))
+    elif patches.element_count * x.data_type.size > _MOST_PATCH_BYTES and x.dims[0] > 1 and max(taps) > 1:
+        return {"dw": _by_halves(g, node)}
     else:
         tiles = groups * ceil_div(filters // groups, _TILE) * ceil_div(math.prod(taps) * channels, _TILE)
         wanted = min(_TILES_PER_PROCESSOR * g.target.processors // tiles, math.prod(windows) // _LEAST_WINDOWS_PER_PART)
@@ -37,6 +40,16 @@ def weight_gradient(g: Expansion, node: Node) -> dict[str, Tensor]:
         summed = range(1)
     total = g.reshape(g.reduce(terms, Combine.SUM, summed), (filters, *taps, channels))
     return {"dw": g.permute(total, (0, rank + 1, *range(1, rank + 1)))}
+
+
+def _by_halves(g: Expansion, node: Node) -> Tensor:
+    """Each half of the images in turn, so that their patches share the same workspace."""
+    half, totals = node.inputs["x"].dims[0] // 2, []
+    for images in (slice(half), slice(half, None)):
+        inputs = {port: tensor[images] for port, tensor in node.inputs.items()}
+        total = g.result(node.arithmetic_type, node.result.dims)
+        totals.append(g.add_node(Node(node.op, inputs, {"dw": total}, node.compute_data_type)))
+    return g.add(*totals)
 
 
 def _channels_last(g: Expansion, x: Tensor) -> Tensor:

@@ -77,12 +77,13 @@ def output_bounds(program: Program, inputs: Sequence[Array], *, tf32: bool) -> l
         for position, node in enumerate(program.live_nodes):
             rule = functools.partial(_node_bounds, tf32=tf32, is_coarse=node.result not in precise)
             known |= rule(node, [known[tensor] for tensor in node.operands])
-            bounds = known[node.result]
-            if bounds.is_exact:
-                trials[node.result] = Trials(bounds.low)
-            elif all(x in trials for x in node.operands) and node.result.element_count <= most_tried:
-                operands = [trials[x] for x in node.operands]
-                known[node.result], trials[node.result] = tried(node, operands, bounds, rule, random)
+            for port, result in node.outputs.items():
+                bounds, is_needed = known[result], result is node.result or result not in dead[position]
+                if bounds.is_exact:
+                    trials[result] = Trials(bounds.low)
+                elif is_needed and all(x in trials for x in node.operands) and result.element_count <= most_tried:
+                    operands = [trials[x] for x in node.operands]
+                    known[result], trials[result] = tried(node, operands, bounds, rule, random, port)
             for tensor in dead[position]:
                 trials.pop(tensor, None)
                 if tensor.is_virtual:

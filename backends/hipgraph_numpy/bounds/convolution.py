@@ -6,10 +6,11 @@ import numpy as np
 
 from hipgraph import layout
 from hipgraph.agreement import Bounds
-from hipgraph.data_types import DataType
+from hipgraph.data_types import DataType, as_data_type
 from hipgraph.layout import Dims
 from hipgraph.ops import Matmul, Node
 from hipgraph.tensor import Tensor
+from hipgraph_numpy.bounds.intervals import converted
 from hipgraph_numpy.bounds.matmul import matmul_bounds
 from hipgraph_numpy.conversion import Array
 from hipgraph_numpy.convolution import Geometry
@@ -17,7 +18,7 @@ from hipgraph_numpy.convolution import Geometry
 
 def convolution_bounds(node: Node, x: Bounds, w: Bounds, *, tf32: bool) -> Bounds:
     geometry, y = Geometry(node), node.result
-    windows, filters = x.rearranged(geometry.windows), w.rearranged(geometry.filters)
+    windows, filters = paddable(x).rearranged(geometry.windows), w.rearranged(geometry.filters)
     low, high, may_be_nan = (np.empty(y.dims, dtype) for dtype in (y.data_type.numpy, y.data_type.numpy, np.bool_))
     is_exact = True
     for piece in geometry.pieces():
@@ -27,6 +28,11 @@ def convolution_bounds(node: Node, x: Bounds, w: Bounds, *, tf32: bool) -> Bound
             whole[piece] = values.reshape(whole[piece].shape)
         is_exact &= part.is_exact
     return Bounds.exactly(low) if is_exact else Bounds(low, high, may_be_nan)
+
+
+def paddable(x: Bounds) -> Bounds:
+    """NumPy cannot take windows of every narrow type, and one of them has no zero."""
+    return converted(x, DataType.FLOAT) if as_data_type(x.low.dtype).is_minifloat else x
 
 
 def product_bounds(node: Node, a: Bounds, b: Bounds, *, tf32: bool) -> Bounds:

@@ -9,11 +9,12 @@ from hipgraph.agreement import Bounds
 from hipgraph.data_types import DataType
 from hipgraph.ops import Convolution, ConvolutionDataGradient, Node, PoolingBackward
 from hipgraph.ops.convolution import ConvolutionMode
-from hipgraph_numpy.bounds.convolution import combined, convolution_bounds, matrix, product_bounds
+from hipgraph_numpy.bounds.convolution import combined, convolution_bounds, matrix, paddable, product_bounds
 from hipgraph_numpy.bounds.intervals import converted, perhaps_rounded, stored, unbounded_where, widened
 from hipgraph_numpy.bounds.reduction import DIVISION_ERROR, sum_bounds
 from hipgraph_numpy.conversion import Array
 from hipgraph_numpy.gather_backward import gather_backward
+from hipgraph_numpy.indexing import gather
 from hipgraph_numpy.pooling import divisors
 from hipgraph_numpy.sliding_backward import Convolved, pooling_taps, tap_positions
 
@@ -27,22 +28,17 @@ def data_gradient_bounds(node: Node, dy: Bounds, w: Bounds, *, tf32: bool) -> Bo
 
     def spread(array: Array) -> Array:
         """Each window's element goes where its last tap lies in x, with room for the window before."""
-        sizes = [size + reach for size, reach in zip(dx.dims[2:], reaches, strict=True)]
-        result = np.zeros((*array.shape[:2], *sizes), array.dtype)
-        axes = zip(array.shape[2:], op.stride, reaches, op.pre_padding, sizes, strict=True)
-        places = [(np.arange(count) * stride + reach - before, size) for count, stride, reach, before, size in axes]
-        kept = [np.flatnonzero((at >= 0) & (at < size)) for at, size in places]
-        result[..., *np.ix_(*(at[each] for (at, _), each in zip(places, kept, strict=True)))] = array[
-            ..., *np.ix_(*kept)
-        ]
-        return result
+        for axis, (stride, reach, before) in enumerate(zip(op.stride, reaches, op.pre_padding, strict=True), start=2):
+            window, gap = np.divmod(np.arange(dx.dims[axis] + reach) + before - reach, stride)
+            array = gather(array, np.where((window >= 0) & (gap == 0), window, array.shape[axis]), axis, None)
+        return array
 
     def transposed(array: Array) -> Array:
         return array.reshape(groups, -1, channels, *taps).swapaxes(1, 2).reshape(-1, filters // groups, *taps)
 
     if not np.isfinite(w.low).all():  # whether such a weight meets those zeros is a backend's choice
         w = unbounded_where(~np.isfinite(w.low), converted(w, DataType.DOUBLE))
-    x, w = dy.rearranged(spread), w.rearranged(transposed)
+    x, w = paddable(dy).rearranged(spread), w.rearranged(transposed)
     mode = ConvolutionMode.CROSS_CORRELATION if op.flips_filter else ConvolutionMode.CONVOLUTION
     forward = Convolution((0,) * len(taps), (0,) * len(taps), ones, op.dilation, mode)
     inputs = {port: matrix(t.data_type, b.low.shape) for port, t, b in zip("xw", node.operands, (x, w), strict=True)}
@@ -50,7 +46,7 @@ def data_gradient_bounds(node: Node, dy: Bounds, w: Bounds, *, tf32: bool) -> Bo
 
 
 def weight_gradient_bounds(node: Node, x: Bounds, dy: Bounds, *, tf32: bool) -> Bounds:
-    view = Convolved(node)
+    view, x = Convolved(node), paddable(x)
     gradients = dy.rearranged(lambda array: view.by_group(array).swapaxes(1, 2))
     met = zip(*map(view.taps.met, (x.low, x.high, x.may_be_nan)), strict=True)
     patches = (Bounds.exactly(parts[0]) if x.is_exact else Bounds(*parts) for parts in met)

@@ -1,0 +1,41 @@
+"""The primitive that gives all the gradients of a layernorm or an RMSNorm in one pass, and its threads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hipgraph_hip.lowering.primitives import ProductPrimitive
+from hipgraph_hip.memory import ceil_div
+
+# A thread keeps two sums for each of its columns, besides x, dy and scale, and all must fit in registers.
+_MOST_COLUMNS_PER_THREAD = 24
+_FEW_COLUMNS_PER_THREAD = 16
+_LEAST_THREADS, _MOST_THREADS = 128, 256
+MOST_COLUMNS = _MOST_THREADS * _MOST_COLUMNS_PER_THREAD
+
+
+@dataclass(frozen=True)
+class NormGradient(ProductPrimitive):
+    """y is dx, for x and dy of [rows, columns], a scale of [columns], and float32 statistics of [rows].
+
+    The shares are [blocks, columns], and add up to dscale and dbias. Without `average`, x is not centred.
+    """
+
+    kind = "norm_gradient"
+    input_ports = ("dy", "x", "scale", "inverse", "average")
+    output_ports = ("y", "dscale_shares", "dbias_shares")
+
+
+class Teams(NamedTuple):
+    size: int
+    """How many threads share a row."""
+    threads: int
+    """In a block."""
+    blocks_per_processor: int
+
+    @classmethod
+    def for_rows_of(cls, columns: int) -> Teams:
+        size = 1 << (ceil_div(columns, _MOST_COLUMNS_PER_THREAD) - 1).bit_length()
+        threads = max(size, _LEAST_THREADS)
+        return cls(size, threads, 2 if threads == _MOST_THREADS else 3 + (columns <= size * _FEW_COLUMNS_PER_THREAD))

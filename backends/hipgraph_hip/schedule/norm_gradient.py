@@ -1,0 +1,73 @@
+"""Scheduling the one-pass gradient of a norm."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from hipgraph.data_types import DataType
+from hipgraph.ops import Node
+from hipgraph_hip.arguments import Arguments
+from hipgraph_hip.expression import C_TYPES, write_expression
+from hipgraph_hip.fusion.axes import leaves
+from hipgraph_hip.fusion.group import Group
+from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
+from hipgraph_hip.lowering.norm_gradient import Teams
+from hipgraph_hip.memory import VECTOR_BYTES, Array, ceil_div
+from hipgraph_hip.policy import Policy
+from hipgraph_hip.runtime.interface import Geometry
+from hipgraph_hip.schedule.space import Space, add_radices, coalesce, index_type, is_aligned, longest_run
+from hipgraph_hip.target import Target
+
+_ROW_TYPES = {"x": "X", "dy": "Dy", "scale": "Scale"}
+
+
+def packing_order(policy: Policy, node: Node, port: str, operand: Array) -> Sequence[int] | None:
+    """Rows must be contiguous."""
+    return range(len(operand.dims)) if port in _ROW_TYPES and operand.strides[-1] != 1 else None
+
+
+def candidates(policy: Policy, group: Group) -> Candidates:
+    return [partial(_kernel, group, policy.target)]
+
+
+def _kernel(group: Group, target: Target) -> Kernel:
+    assert group.product
+    arrays, tables = group.product.arrays, [each.strides for each in group.strided]
+    row_spans, column_spans = (coalesce(leaves(axes), tables) for axes in group.product.index)
+    space, (rows, columns) = Space((*row_spans, *column_spans)), arrays["x"].dims
+    teams, blocks = Teams.for_rows_of(columns), arrays["dscale_shares"].dims[0]
+    width = longest_run(space.extents[-1], VECTOR_BYTES // min(arrays[port].data_type.size for port in ("x", "dy")))
+    while not all(is_aligned(arrays[port], arrays[port].strides[:-1], width) for port in _ROW_TYPES):
+        width //= 2
+    runs, teams_per_block = ceil_div(columns // width, teams.size), teams.threads // teams.size
+
+    arguments = Arguments(index_type(group, space))
+    add_radices(arguments, [*space.extents[:-1], space.extents[-1] // width])
+    # The kernel never touches the array that stands in for one that it lacks.
+    for port, array in ({"average": arrays["inverse"], "dbias_shares": arrays["dscale_shares"]} | dict(arrays)).items():
+        arguments.add(port, f"{C_TYPES[array.data_type]}*", array)
+        arguments.add(f"{port}_stride", "Index", array.strides[0])
+    arguments.add("rows", "Index", rows)
+    arguments.add("teams", "Index", blocks * teams_per_block)
+    arguments.add("runs", "int", columns // width)
+    arguments.add("per_column", "float", 1 / columns)
+    settings: dict[str, int | bool | str] = {
+        **{name: C_TYPES[arrays[port].data_type] for port, name in _ROW_TYPES.items()},
+        "Accumulator": "float",
+        "RANK": len(space.spans),
+        "ROW_RANK": len(row_spans),
+        "ALONG_ROWS": True,
+        "WAVE_SIZE": target.wave_size,
+        "THREADS": teams.threads,
+        "BLOCKS_PER_PROCESSOR": teams.blocks_per_processor,
+        "TEAM": teams.size,
+        "TEAM_VARIES": False,
+        "WIDTH": width,
+        "RUNS": runs,
+        "IS_CENTRED": "average" in arrays,
+        "HAS_BIAS": "dbias_shares" in arrays,
+    }
+    name, expression = kernel_name(group), write_expression(group, space, (1, width), arguments)
+    source = write_source(target, name, settings, arguments, expression, ["norm_gradient"], prelude=["reduce_totals"])
+    geometry = Geometry(blocks, teams.threads, teams_per_block * columns * DataType.FLOAT.size)
+    method = f"row and column sums in one pass, {teams.size} threads a row, {runs} x {width} elements each"
+    return Kernel(name, source, geometry, arguments, method)

@@ -1,0 +1,48 @@
+"""The backward nodes on emulated GPUs."""
+
+from unittest import mock
+
+import pytest
+
+from hipgraph.cli import main
+from hipgraph_hip.lowering import weight_gradient
+from tests.amd.test_random_graphs import agrees
+from tests.hipdnn_files import BACKWARD
+from tests.tools import sample
+from tests.training import LARGE, check, convolution
+
+ARCHS = ("gfx942", "gfx1100")  # one of each wave size
+
+
+@pytest.mark.parametrize("seed", sample(range(12), usually=range(2)))
+def test_a_random_graph_agrees_with_the_reference(machine, seed):
+    machine(ARCHS[seed % 2]).run(agrees, seed=seed, scale=1, family="training", fuse=seed % 10 != 8)
+
+
+def checks(_, name):
+    check(LARGE[name](), "amd")
+
+
+@pytest.mark.parametrize("name", sample(LARGE, usually=["one_pass"]))
+def test_so_does_a_sum_that_is_cut_into_parts(machine, name):
+    machine(ARCHS[1]).run(checks, name)
+
+
+def checks_by_halves(_):
+    with mock.patch.object(weight_gradient, "_MOST_PATCH_BYTES", 0):
+        check(convolution("wgrad", (3, 8, 9), (8, 8, 3)), "amd")
+
+
+def test_and_a_weight_gradient_whose_images_take_turns(machine):
+    machine(ARCHS[0]).run(checks_by_halves)
+
+
+def passes(_, path):
+    with pytest.raises(SystemExit) as stop:
+        main(["run", path, "--check", "--backend", "amd"])
+    assert stop.value.code == 0
+
+
+@pytest.mark.parametrize("name", sample(BACKWARD, usually=["graphs/conv_dgrad_nchw.json"]))
+def test_hipdnns_own_files_pass_the_check(machine, shared, name):
+    machine(ARCHS[0]).run(passes, str(shared / "hipdnn" / name))

@@ -1,0 +1,48 @@
+"""The kernels that the backward nodes become at real sizes."""
+
+import pytest
+
+from tests.hip.building import build
+from tests.hip.test_nvrtc import compiled
+from tests.tools import sample
+from tests.training import LARGE, convolution, embedding, norm
+
+
+def test_a_layernorms_gradients_take_one_pass_that_keeps_its_registers(nvrtc):
+    built = build(norm("layernorm", (65536, 768)))
+    assert len(built.kernels) == 3
+    assert built.workspace_size < 4 << 20
+    assert " 0 bytes spill stores" in compiled(nvrtc, built.kernels[0], "sm_90a")
+
+
+@pytest.mark.parametrize("saved", [True, False])
+def test_rows_too_long_for_that_take_two_and_store_nothing_large(saved):
+    built = build(norm("layernorm", (4096, 8192), saved=saved))
+    assert sum(kernel.method.startswith("row") for kernel in built.kernels) == 1
+    assert built.workspace_size < 1 << 20
+
+
+@pytest.mark.parametrize(("taps", "stride", "phases"), [(3, 1, 1), (3, 2, 4), (1, 2, 1), (4, 2, 1)])
+def test_a_data_gradient_is_a_convolution_for_each_kind_of_phase(taps, stride, phases):
+    graph = convolution("dgrad", (32, 64, 56, 56), (64, 64, taps, taps), stride=stride, padding=(taps - 1) // 2)
+    assert sum("Hopper convolution" in kernel.method for kernel in build(graph).kernels) == phases
+
+
+def test_a_weight_gradient_fills_the_gpu_and_copies_nothing_for_one_tap():
+    product, _ = build(convolution("wgrad", (64, 256, 56, 56), (64, 256, 1, 1))).kernels
+    assert "Hopper matmul" in product.method
+    assert product.geometry.blocks >= 128
+
+
+def test_an_embeddings_gradient_needs_little_more_than_twice_dy():
+    assert build(embedding(50257, 768, 8192)).workspace_size < 2.1 * 8192 * 768 * 4
+
+
+@pytest.mark.parametrize("name", sample(LARGE, usually=["one_pass_with_an_epilogue"]))
+def test_it_compiles(nvrtc, name):
+    for kernel in build(LARGE[name]()).kernels:
+        compiled(nvrtc, kernel, "sm_90a")
+
+
+def test_the_patches_of_many_images_take_turns_in_the_workspace():
+    assert build(convolution("wgrad", (6, 64, 64, 64, 64), (64, 64, 3, 3, 3), padding=1)).workspace_size < 1 << 30
