@@ -150,9 +150,9 @@ class Attention(Shorthands):
             "seq_len_kv": (self._as_int32(options.get("seq_len_kv")), (batch, 1, 1, 1)),
             "sink_token": (options.get("sinks"), (1, heads, 1, 1)),
         }
-        for port, (tensor, dims) in shaped.items():
-            if tensor is not None:
-                inputs[port] = self.reshape(tensor, dims) if draft.own(tensor).dims == (math.prod(dims),) else tensor
+        for port, (given, dims) in shaped.items():
+            if given is not None:
+                inputs[port] = self.reshape(given, dims) if draft.own(given).dims == (math.prod(dims),) else given
         if (bias := options.get("bias")) is not None:
             if draft.own(bias).data_type is DataType.BOOLEAN:
                 narrow = inputs["q"].data_type

@@ -43,7 +43,7 @@ def attention_backward(g: Expansion, node: Node) -> dict[str, Tensor]:
         g.reduce(g.mul(node.inputs["do"], node.inputs["o"], data_type=data_type), Combine.SUM, [3]), data_type
     )
 
-    values = {}
+    values: dict[str, Tensor] = {}
     is_flash = max(sizes.head_size, sizes.value_size) <= MOST_HEAD_SIZE
     if "dbias" in node.outputs or not is_flash:
         reason = "gives no dbias" if is_flash else f"takes head sizes up to {MOST_HEAD_SIZE}"
