@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils.dlpack import from_dlpack
 
 from hipgraph.errors import BindingError
-from hipgraph.torch.jitted_shapes import Results, layouts, predict
+from hipgraph.torch.jitted_shapes import Results, layouts, like, predict
 from hipgraph.tracing import trees
 from hipgraph.tracing.jit import Jit
 from hipgraph.tracing.trace import ArraySpec, Trace
@@ -47,6 +47,8 @@ class _Call:
     structure: trees.Structure
     leaves: Sequence[Any]
     results: Results = ((), ())
+    gradients_of: Sequence[int] = ()
+    """In a backward pass, the tensors that the results are like."""
 
     def filled(self, tensors: Sequence[Any], numbers: Sequence[int]) -> list[Any]:
         supplies = {_Slot.TENSOR: iter(tensors), _Slot.NUMBER: iter(numbers)}
@@ -71,7 +73,8 @@ class _Call:
         forward = trees.rebuild(self.structure, iter(self.leaves))
         cotangents = [_Slot.TENSOR if has else None for has in has_cotangent]
         leaves: list[Any] = []
-        return _Call(trees.flatten([_Weak(function._gradients), (forward, wanted, cotangents), {}], leaves), leaves)
+        structure = trees.flatten([_Weak(function._gradients), (forward, wanted, cotangents), {}], leaves)
+        return _Call(structure, leaves, gradients_of=wanted)
 
 
 _captured = types.SimpleNamespace()
@@ -82,14 +85,17 @@ _tokens = map("call{}".format, itertools.count())
 def differentiable_call(function: Jit, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     leaves: list[Any] = []
     structure = trees.flatten([function, args, kwargs], leaves)
-    values = [from_dlpack(leaf) if _is_other_array(leaf) else leaf for leaf in leaves]
+    values = [_as_tensor(leaf) for leaf in leaves]
     call = _Call(structure, [_Slot.TENSOR if isinstance(value, torch.Tensor) else value for value in values])
     outputs = _apply(call, [value for value in values if isinstance(value, torch.Tensor)], [])
     return _returned(outputs, *call.results)
 
 
-def _is_other_array(leaf: object) -> bool:
-    return hasattr(type(leaf), "__dlpack__") and not isinstance(leaf, torch.Tensor)
+def _as_tensor(leaf: Any) -> Any:
+    """Another library's array as PyTorch's, which can be neither read-only nor reversed."""
+    if isinstance(leaf, torch.Tensor) or not hasattr(type(leaf), "__dlpack__"):
+        return leaf
+    return from_dlpack(leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
 
 
 def captured_call(function: Jit, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -143,7 +149,10 @@ def _apply(call: _Call, tensors: Sequence[torch.Tensor], numbers: Sequence[Any])
         return tuple(_Differentiable.apply(call, numbers, *tensors))  # type: ignore[no-untyped-call]
     if not any(map(is_fake, tensors)):
         return tuple(call.run(tensors, numbers))
-    call.results, forms, dims = predict(call.trace, tensors, numbers)
+    if call.gradients_of:
+        forms, dims = like([tensors[index] for index in call.gradients_of])
+    else:
+        call.results, forms, dims = predict(call.trace, tensors, numbers)
     return tuple(torch.ops.hipgraph.jit(_token_of(call), tensors, numbers, forms, dims))
 
 

@@ -50,15 +50,25 @@ def predict(
     usual = traced_at(tuple(varying))
     rules, fixed = dynamic.fit(tuple(varying), _dims(usual), dims_at)
     sizes = [int(size) if index in fixed else size for index, size in enumerate(varying.values())]
-    forms = [(str(t.data_type), sorted(range(len(t.dims)), key=lambda axis: -t.strides[axis])) for t in _outputs(usual)]
-    return _kind(usual)[0], json.dumps(forms), [rule(sizes) for rule in rules]
+    return _kind(usual)[0], _forms(_outputs(usual)), [rule(sizes) for rule in rules]
+
+
+def like(tensors: Sequence[torch.Tensor]) -> tuple[str, list[Any]]:
+    """As `predict`, for results with the dims, layouts and types of `tensors`."""
+    tensors = [tensor if tensor.ndim else tensor[None] for tensor in tensors]
+    specs = [_spec(tensor, tuple(map(_hint, tensor.shape))) for tensor in tensors]
+    return _forms(specs), [dim for tensor in tensors for dim in tensor.shape]
 
 
 def layouts(forms: str, dims: Sequence[Any]) -> list[tuple[torch.dtype, layout.Dims, layout.Strides]]:
-    """Of each result, from what `predict` gave."""
+    """Of each result, from what `predict` or `like` gave."""
     supply = iter(dims)
     shaped = [(name, tuple(next(supply) for _ in order), order) for name, order in json.loads(forms)]
     return [(getattr(torch, name), shape, layout.dense(shape, order)) for name, shape, order in shaped]
+
+
+def _forms(results: Sequence[Tensor | ArraySpec]) -> str:
+    return json.dumps([(str(t.data_type), sorted(range(len(t.dims)), key=lambda at: -t.strides[at])) for t in results])
 
 
 def _outputs(traced: Trace) -> list[Tensor]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 _T = TypeVar("_T")
+_PLAIN_TYPES = frozenset((int, bool, str))
 
 
 def is_known_by_identity(value: object) -> bool:
@@ -17,10 +18,10 @@ def is_known_by_identity(value: object) -> bool:
 def constant_key(value: object) -> Hashable:
     """Equality alone would confuse 1 with 1.0 and True, and 0.0 with -0.0, and would never find a NaN again."""
     kind: object = type(value)
-    if kind in (int, bool, str) or value is None:
-        return kind, value
     if isinstance(value, float):
         return kind, value.hex()
+    if value is None or kind in _PLAIN_TYPES:
+        return kind, value
     return id(value) if is_known_by_identity(value) else (kind, value, repr(value))
 
 

@@ -84,22 +84,22 @@ def the_command_fills_the_cache_with_what_a_plan_looks_up(_, folder):
     assert_array_equal(layer().compile("amd")(A, B), EXPECTED)
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        jit_runs_where_its_arrays_are,
-        *sample([a_recording_from_the_gpu_passes_on_the_cpu_and_the_reverse], usually=[]),
-        a_recording_follows_the_calls_stream_and_skips_a_capture,
-        a_bound_plan_pickles,
-        the_command_fills_the_cache_with_what_a_plan_looks_up,
-    ],
-)
+CHECKS = [
+    jit_runs_where_its_arrays_are,
+    a_recording_follows_the_calls_stream_and_skips_a_capture,
+    a_bound_plan_pickles,
+    the_command_fills_the_cache_with_what_a_plan_looks_up,
+    a_recording_from_the_gpu_passes_on_the_cpu_and_the_reverse,
+]
+
+
+@pytest.mark.parametrize("check", sample(CHECKS, usually=CHECKS[:3]))
 def test_from_model_code(machine, tmp_path, check):
     machine(*TWO_GPUS, hip_python="newest").run(check, tmp_path)
 
 
 def rows_of_any_length_agree(_):
-    for length in sample(ROW_LENGTHS, usually=[5, 301]):
+    for length in sample(ROW_LENGTHS, usually=[301]):
         graph = row_reductions(length)
         inputs = [np.random.default_rng(length).standard_normal((11, length)).astype(np.float16)]
         assert not agreement.check(graph, inputs, graph.compile("amd")(*inputs)), length

@@ -2,6 +2,7 @@ import dataclasses
 import enum
 from collections import namedtuple
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -59,7 +60,7 @@ def compiled(function, backend="aot_eager", **options):
 
 
 @pytest.mark.parametrize(
-    "backend", sample([None, "eager", "aot_eager", "hipgraph", "inductor"], usually=[None, "eager", "hipgraph"])
+    "backend", sample([None, "eager", "aot_eager", "hipgraph", "inductor"], usually=[None, "hipgraph"])
 )
 def test_a_module_gives_pytorchs_values_and_gradients(backend):
     model, x = torch.nn.Sequential(Block(1), Block(-2)), torch.randn(5, 8, requires_grad=True)
@@ -81,6 +82,12 @@ def test_gradients_and_their_own_gradients_are_right():
     arguments = x, gain, unused, torch.tensor([2, 0, 2])
     assert torch.autograd.gradcheck(function, arguments)
     assert torch.autograd.gradgradcheck(function, arguments)
+
+
+def test_a_numpy_array_may_stand_beside_a_parameter():
+    w = torch.ones(3, requires_grad=True)
+    hg.jit(lambda g, x, w: x * w)(np.arange(3, dtype=np.float32)[::-1], w).sum().backward()
+    assert w.grad.tolist() == [2, 1, 0]
 
 
 def test_a_gradient_has_its_inputs_type():
@@ -110,20 +117,24 @@ def test_sizes_that_vary_do_not_compile_again(backend):
     assert counter.frame_count == 2
 
 
-def test_sizes_that_no_rule_covers_are_fixed():
+@pytest.mark.parametrize("backend", sample(["eager", "aot_eager"], usually=["eager"]))
+def test_sizes_that_no_rule_covers_are_fixed(backend):
     halved = hg.jit(lambda g, x, gain: x[::2] * gain)
-    run = compiled(lambda x, gain: halved(x, gain) + 1, dynamic=True)
-    for length, gain in ((6, 0.5), (7, 0.5), (7, 1.5)):
+    run = compiled(lambda x, gain: halved(x, gain) + 1, backend, dynamic=True)
+    for length, gain in ((6, 0.5), (7, 0.5), *sample([(7, 1.5)], usually=[])):
         x = torch.randn(length, 3)
         assert_close(run(x, gain), x[::2] * gain + 1)
 
 
 def test_training_with_sizes_that_vary():
-    norm = hg.jit(lambda g, x, w: g.layernorm(x, w))
-    run, w = compiled(lambda x, w: norm(x, w).sin().sum(), dynamic=True), torch.randn(8, requires_grad=True)
+    norm = hg.jit(lambda g, x, w, gain: g.reshape(g.layernorm(x, w) * gain, [-1]))
+    counter = CompileCounterWithBackend("aot_eager")
+    run = compiled(lambda *inputs: norm(*inputs).sin().sum(), counter, dynamic=True)
     for rows in (3, 5):
-        x = torch.randn(rows, 8, requires_grad=True)
-        assert_close(*(torch.autograd.grad(y, [x, w]) for y in (run(x, w), F.layer_norm(x, [8], w).sin().sum())))
+        x, w, gain = inputs = [torch.randn(dims, requires_grad=True) for dims in ((rows, 8), (8,), ())]
+        losses = run(*inputs), (F.layer_norm(x, [8], w) * gain).sin().sum()
+        assert_close(*(torch.autograd.grad(loss, inputs) for loss in losses))
+    assert counter.frame_count == 1
 
 
 def test_a_jit_function_compiles_by_itself_and_may_loop_over_a_size():
