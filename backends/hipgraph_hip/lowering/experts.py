@@ -1,10 +1,31 @@
 """Lowering the grouped matmul and its gradient. Routing is a gather or a scatter around a node that has none."""
 
+from dataclasses import dataclass
+
+from hipgraph.data_types import DataType
 from hipgraph.ops import GroupedMatmul, Node
 from hipgraph.ops.experts import Routing
+from hipgraph.ops.node import arithmetic_type
 from hipgraph.tensor import Tensor
 from hipgraph_hip.lowering.expansion import Expansion
-from hipgraph_hip.lowering.primitives import Combine
+from hipgraph_hip.lowering.primitives import Combine, ProductPrimitive
+
+
+@dataclass(frozen=True)
+class GroupedProduct(ProductPrimitive):
+    """a @ b, where `offsets` cut a's rows into groups that each have their entry of b.
+
+    If `along_k`, they cut k instead, and each group gives an entry of the result.
+    """
+
+    kind = "grouped_product"
+    input_ports = ("a", "b", "offsets")
+
+    along_k: bool
+
+    def arithmetic_type(self, node: Node) -> DataType:
+        return arithmetic_type(node, [node.inputs[port].data_type for port in "ab"], has_integer_form=True)
+
 
 _NOTE = "it multiplies every row for every expert"
 

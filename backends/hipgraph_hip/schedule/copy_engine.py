@@ -81,9 +81,10 @@ class Staging:
     unrolls: bool
 
     @classmethod
-    def of(cls, product: Tiled) -> Staging:
+    def of(cls, product: Tiled, *, with_outputs: bool = True) -> Staging:
         group, width = product.group, longest_run(product.space.extents[-1], 2)
-        usable = [(each, found) for each in (*group.stores, *group.loads) if (found := _staged(product, each))]
+        accesses = [*(group.stores if with_outputs else ()), *group.loads]
+        usable = [(each, found) for each in accesses if (found := _staged(product, each))]
         chosen = sorted(usable[: _MOST_STAGED_ARRAYS * (width > 1)], key=lambda item: not isinstance(item[0], Load))
         return cls(dict(chosen), width, len(group.values) <= _MOST_UNROLLED_VALUES)
 

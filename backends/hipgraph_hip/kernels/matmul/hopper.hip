@@ -18,6 +18,8 @@ constexpr int BUFFERS_OFFSET = Ring::BYTES;
 constexpr int RING_BARRIERS_OFFSET = BUFFERS_OFFSET + CONSUMER_WARPS * WARP_BUFFER_BYTES;
 constexpr int WARP_BARRIERS_OFFSET = RING_BARRIERS_OFFSET + Ring::BARRIER_BYTES;
 
+using ClusterShare = Share<CLUSTER * TILE_M>;
+
 // The tiles of one block.
 struct Schedule {
   const Arguments& args;
@@ -25,12 +27,10 @@ struct Schedule {
   const u32 first = blockIdx.x / (CLUSTER * SPLITS), stride = gridDim.x / (CLUSTER * SPLITS);
   const u32 all_stages = (args.k + STAGE_K - 1) / STAGE_K;
   const int first_stage = all_stages * split / SPLITS, k_stages = all_stages * (split + 1) / SPLITS - first_stage;
+  const u32 tile_rows = ClusterShare::tile_rows(args), tiles = ClusterShare::tiles(args, tile_rows);
 
-  DEVICE TileIndex tile(u32 position) const {
-    TileIndex tile = tile_at(position, args.tile_rows, args.tile_columns);
-    tile.row = tile.row * CLUSTER + rank;
-    return tile;
-  }
+  DEVICE TileIndex tile(u32 position) const { return tile_at(position, tile_rows, args.tile_columns); }
+  DEVICE Index first_row(const ClusterShare& share) const { return share.first_row + rank * TILE_M; }
 };
 
 // The copy engine is slow to fill in zeros, so rows past the matrix are not fetched if it can be helped. Whatever the
@@ -41,11 +41,13 @@ DEVICE int panels_inside(Index rows) { return rows <= 0 ? 0 : smaller(Index(MOST
 template <class Panels>  // so that only a sparse A needs `fetch_metadata`
 DEVICE void produce(const Arguments& args, Ring ring) {
   const Schedule schedule{args};
-  for (u32 position = schedule.first; position < args.tiles; position += schedule.stride) {
+  for (u32 position = schedule.first; position < schedule.tiles; position += schedule.stride) {
     const TileIndex tile = schedule.tile(position);
-    const Panels panels{args, tile.batch};
-    const int first_row = tile.row * TILE_M, first_column = tile.column * TILE_N;
-    const int a_panels = panels_inside<A_PANELS>(args.m - first_row);
+    const ClusterShare share(args, tile);
+    Panels panels{args, tile.batch};
+    share.aim(panels);
+    const int first_row = schedule.first_row(share), first_column = tile.column * TILE_N;
+    const int a_panels = panels_inside<A_PANELS>(share.stored_rows.end - first_row);
     const int b_panels = panels_inside<B_PANELS>(args.n - first_column);
     for (int done = 0; done < schedule.k_stages; ++done, ring.advance()) {
       const int k = (schedule.first_stage + done) * STAGE_K;
@@ -84,6 +86,10 @@ DEVICE void release(Barrier empty, int lane) {
   }
 }
 
+DEVICE void clear(Accumulator (&sums)[SLABS][TILE_N / 2]) {
+  UNROLL for (int i = 0; i < SLABS * TILE_N / 2; ++i) sums[i / (TILE_N / 2)][i % (TILE_N / 2)] = 0;
+}
+
 // Each warp's rows are finished by one block, to whose spent stages the others send their sums. It adds them in a
 // fixed order, so every run gives the same bits.
 DEVICE void gather_splits(Accumulator (&sums)[SLABS][TILE_N / 2], u32 stages, int warp, u32 split) {
@@ -120,16 +126,16 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
 
   ring.skip(turn * schedule.k_stages);
   const u32 first = schedule.first + turn * schedule.stride;
-  for (u32 position = first; position < args.tiles; position += TURNS * schedule.stride) {
+  for (u32 position = first; position < schedule.tiles; position += TURNS * schedule.stride) {
     const TileIndex tile = schedule.tile(position);
-    const Index row = tile.row * TILE_M + first_slab * PANEL + warp % warpgroup::WARPS * PATCH_ROWS;
+    const ClusterShare share(args, tile);
+    epilogue.stored_rows = share.stored_rows;
+    const Index row = schedule.first_row(share) + first_slab * PANEL + warp % warpgroup::WARPS * PATCH_ROWS;
     const bool finishes = warp % SPLITS == schedule.split;
     if (finishes) epilogue.begin(batch_point(args, tile.batch), row, tile.column * TILE_N);
 
     if (TAKES_TURNS && position != schedule.first) warpgroup::await(FIRST_TURN_BARRIER + consumer);
-    if constexpr (PROMOTES) {
-      UNROLL for (int i = 0; i < SLABS * TILE_N / 2; ++i) sums[i / (TILE_N / 2)][i % (TILE_N / 2)] = 0;
-    }
+    if constexpr (PROMOTES) clear(sums);
     Barrier previous;
     _Pragma("unroll 1") for (int i = 0; i < schedule.k_stages; ++i, ring.advance()) {
       ring.full().wait(ring.parity);
@@ -140,12 +146,13 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
       previous = ring.empty();
     }
     if constexpr (TAKES_TURNS) {
-      if (position + schedule.stride < args.tiles) warpgroup::signal(FIRST_TURN_BARRIER + 1 - consumer);
+      if (position + schedule.stride < schedule.tiles) warpgroup::signal(FIRST_TURN_BARRIER + 1 - consumer);
       ring.skip(schedule.k_stages);
     }
     warpgroup::wait_for_multiplies<0>();
     if (OVERLAPS_STAGES) release(previous, lane);
     UNROLL for (int slab = 0; slab < SLABS; ++slab) warpgroup::settle(sums[slab]);
+    if (share.is_zero) clear(sums);
     if constexpr (SPLITS > 1) gather_splits(sums, ring.stages, warp, schedule.split);
     if (finishes) epilogue.finish(sums);
   }
@@ -167,6 +174,7 @@ KERNEL(THREADS, 1) __cluster_dims__(CLUSTER * SPLITS) ENTRY(KERNEL_ARGUMENT Argu
   __syncwarp();
   if constexpr (CLUSTER > 1) sync_cluster();
   else sync_block();
+  await_earlier_kernels();
 
   if (warp < warpgroup::WARPS) {
     warpgroup::shrink_to<PRODUCER_REGISTERS>();

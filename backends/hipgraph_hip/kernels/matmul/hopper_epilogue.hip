@@ -19,6 +19,7 @@ struct Epilogue {
   u32 patches_done = 0;
   Point batch;
   Index first_row, first_column;
+  Span stored_rows = {0, args.m};  // Staged outputs need all of them.
 
   DEVICE u32 buffer(int array) const { return buffers + array * PATCH_BYTES; }
   DEVICE Index patch_row(int patch) const { return first_row + patch / PATCHES_ACROSS * PANEL; }
@@ -79,7 +80,8 @@ struct Epilogue {
       const int sum = run * WIDTH;
       u32 staged[STAGED + 1];
       UNROLL for (int i = 0; i < STAGED_INPUTS; ++i) staged[i] = pairs[i][run];
-      work[run].finish(args, point(sum), product + sum, is_inside(args, row(sum), column(sum)), staged);
+      const bool is_stored = stored_rows.has(row(sum)) && column(sum) < args.n;
+      work[run].finish(args, point(sum), product + sum, is_stored, staged);
       UNROLL for (int i = STAGED_INPUTS; i < STAGED; ++i) pairs[i][run] = staged[i];
     }
     if constexpr (STAGED_OUTPUTS > 0) write_outputs(patch, pairs);

@@ -4,7 +4,7 @@ struct Panels {
   const Arguments& args;
   const Index batch;
   const int a_plane = batch_offset(args.a_batch_strides, batch_point(args, batch));
-  const int b_plane = batch_offset(args.b_batch_strides, batch_point(args, batch));
+  int b_plane = batch_offset(args.b_batch_strides, batch_point(args, batch));
 
   DEVICE void fetch_a(u32 to, int row, int k, Barrier done) const {
     fetch_box<1>(to, args.a, A_K_MAJOR ? k : row, A_K_MAJOR ? row : k, a_plane, done);

@@ -60,7 +60,7 @@ DEVICE void write_strip(const Wave& wave, int strip) {
   }
 }
 
-DEVICE void finish_strip(const Arguments& args, const Point& batch, Index first_row, Index first_column) {
+DEVICE void finish_strip(const Arguments& args, const Point& batch, Span stored, Index first_row, Index first_column) {
   _Pragma("unroll 1") for (int first = 0; first < RUNS_PER_THREAD; first += RUNS_IN_FLIGHT) {
     auto strip_row = [&](int i) { return int(u32((first + i) * THREADS + thread_index()) / ROW_RUNS); };
     auto strip_column = [&](int i) { return int(u32((first + i) * THREADS + thread_index()) % ROW_RUNS * WIDTH); };
@@ -77,28 +77,33 @@ DEVICE void finish_strip(const Arguments& args, const Point& batch, Index first_
         UNROLL for (int j = 0; j < SUMS_PER_READ; ++j) product[read + j] = sums[j];
       }
       const Point at = product_point(args, batch, row(i), column(i));
-      if (is_inside(args, row(i), column(i))) work[i].finish(args, at, product);
+      if (stored.has(row(i)) && column(i) < args.n) work[i].finish(args, at, product);
     }
   }
 }
 
 KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
-  const TileIndex tile = tile_at(position_of_block<CHIPLETS>(args.tiles), args.tile_rows, args.tile_columns);
+  await_earlier_kernels();
+  const u32 tile_rows = Share<TILE_M>::tile_rows(args), tiles = Share<TILE_M>::tiles(args, tile_rows);
+  if (tiles < args.tiles && block_index() >= tiles) return;
+  const TileIndex tile = tile_at(position_of_block<CHIPLETS>(tiles), tile_rows, args.tile_columns);
+  const Share<TILE_M> share(args, tile);
   const Point batch = batch_point(args, tile.batch);
-  const Index first_row = tile.row * TILE_M, first_column = tile.column * TILE_N;
+  const Index first_row = share.first_row, first_column = tile.column * TILE_N, end_k = share.is_zero ? 0 : share.k;
   auto a = a_loader(args, tile.batch, first_row);
   auto b = b_loader(args, tile.batch, first_column);
+  share.aim(a, b);
   Wave wave;
 
-  auto fetch = [&](Index k) INLINED { a.fetch<false>(k, args.k), b.fetch<false>(k, args.k), keep_issue_order(); };
+  auto fetch = [&](Index k) INLINED { a.fetch<false>(k, end_k), b.fetch<false>(k, end_k), keep_issue_order(); };
   auto commit = [&](int stage) INLINED {
     a.commit<false>(shared_memory + stage), b.commit<false>(shared_memory + stage + A_BYTES);
   };
 
   // The last tile of k is the only one that can be partial. Taking it first leaves the loop with no guards.
-  const Index last_k = (args.k - 1) / TILE_K * TILE_K;
-  a.fetch<true>(last_k, args.k);
-  b.fetch<true>(last_k, args.k);
+  const Index last_k = (end_k - 1) / TILE_K * TILE_K;
+  a.fetch<true>(last_k, end_k);
+  b.fetch<true>(last_k, end_k);
   a.commit<true>(shared_memory);
   b.commit<true>(shared_memory + A_BYTES);
   sync_block();
@@ -137,6 +142,6 @@ KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
     sync_block();
     write_strip(wave, strip);
     sync_block();
-    finish_strip(args, batch, first_row + strip * STRIP_ROWS, first_column);
+    finish_strip(args, batch, share.stored_rows, first_row + strip * STRIP_ROWS, first_column);
   }
 }

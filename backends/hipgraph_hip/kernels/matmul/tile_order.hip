@@ -39,4 +39,9 @@ DEVICE Point product_point(const Arguments& args, Point at, Index row, Index col
   return at;
 }
 
+struct Span {
+  Index begin, end;
+  DEVICE bool has(Index i) const { return (begin == 0 || i >= begin) && i < end; }
+};
+
 DEVICE bool is_inside(const Arguments& args, Index row, Index column) { return row < args.m && column < args.n; }

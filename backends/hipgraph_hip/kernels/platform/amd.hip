@@ -30,6 +30,8 @@ DEVICE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+DEVICE void await_earlier_kernels() {}  // They have all finished.
+
 // Keeps loads that were issued early from sinking to their first use.
 DEVICE void keep_issue_order() { __builtin_amdgcn_sched_barrier(0); }
 

@@ -25,6 +25,14 @@ DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }
 DEVICE void sync_block() { __syncthreads(); }
 
+// From sm_90 on, a kernel is launched while the one before it still runs. It calls this before it touches global
+// memory, which also lets the next one launch.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Keeps loads that were issued early from sinking to their first use. NVIDIA's compiler leaves them alone.
 DEVICE void keep_issue_order() {}
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from hipgraph.ops import Matmul, Node, SparseMatmul
+from hipgraph.ops import Node, SparseMatmul
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.schedule.matmul import hopper, portable
-from hipgraph_hip.schedule.matmul.gemm import MatrixGemm
+from hipgraph_hip.schedule.matmul.gemm import MatrixGemm, depth_of
 from hipgraph_hip.schedule.matmul.hopper_tiles import Wgmma
 
 # Below this, a packing kernel's launch costs more than unaligned loads do. So does its traffic when a matmul
@@ -19,14 +19,13 @@ _LEAST_DIM_WORTH_PACKING = 16
 
 def packing_order(policy: Policy, node: Node, port: str, operand: Array) -> Sequence[int] | None:
     """An operand is copied if that opens the Hopper loop to a matmul that is worth it."""
-    op = node.op
-    assert isinstance(op, Matmul)
-    k, rank = op.depth(node), len(operand.dims)
+    op, k, rank = node.op, depth_of(node), len(operand.dims)
     is_worth_it = (
         policy.uses_hopper
         and Wgmma.of(node)
         and node.result.element_count * k >= _LEAST_MULTIPLIES_WORTH_PACKING
-        and min(dim for x in node.operands for dim in x.dims[-2:]) >= _LEAST_DIM_WORTH_PACKING
+        and min(dim for name, x in node.inputs.items() if name != "offsets" for dim in x.dims[-2:])
+        >= _LEAST_DIM_WORTH_PACKING
     )
     if operand.data_type.size == 1:  # which the Hopper loop takes only along k
         inner = op.k_axis if isinstance(op, SparseMatmul) and port == "metadata" else -1 if port == "a" else -2
@@ -44,7 +43,11 @@ def packing_order(policy: Policy, node: Node, port: str, operand: Array) -> Sequ
 
 
 def candidates(policy: Policy, group: Group) -> Candidates:
-    gemm, notes = MatrixGemm.of(group), policy.notes
+    return loop_candidates(policy, MatrixGemm.of(group))
+
+
+def loop_candidates(policy: Policy, gemm: MatrixGemm) -> Candidates:
+    notes = policy.notes
     if policy.uses_hopper and gemm.element_type.size <= 2:
         obstacle = hopper.why_not_hopper(gemm)
         if not obstacle:

@@ -101,8 +101,20 @@ class Gemm:
     def element_type(self) -> DataType:
         return element_type(self.node, self.k)
 
+    @property
+    def share_files(self) -> list[str]:
+        """Those in kernels/ that say what part of the product a tile takes."""
+        return ["matmul/ungrouped"]
+
+    @property
+    def stores_whole_tiles(self) -> bool:
+        return True
+
+    def tile_rows(self, tile_m: int) -> int:
+        return ceil_div(self.m, tile_m)
+
     def tile_count(self, tile_m: int, tile_n: int) -> int:
-        return self.batches * ceil_div(self.m, tile_m) * ceil_div(self.n, tile_n)
+        return self.batches * self.tile_rows(tile_m) * ceil_div(self.n, tile_n)
 
     @property
     def index_type(self) -> str:
@@ -120,7 +132,7 @@ class Gemm:
         for name, size in (("m", self.m), ("n", self.n), ("k", self.k)):
             arguments.add(name, "Index", size)
         arguments.add("tiles", "u32", self.tile_count(tile_m, tile_n))
-        arguments.add("tile_rows", "u32", ceil_div(self.m, tile_m))
+        arguments.add("tile_rows", "u32", self.tile_rows(tile_m))
         arguments.add("tile_columns", "u32", ceil_div(self.n, tile_n))
 
     @property
@@ -136,6 +148,16 @@ class MatrixGemm(Gemm):
     b: Matrix
     metadata: Matrix | None
     """If set, A is 2:4 sparse, and its own k counts kept values. A sparse b becomes A, as B^T A^T."""
+
+    @property
+    def batch_extents(self) -> tuple[int, ...]:
+        """Of the axes that the operands have `batch_strides` for."""
+        return self.space.extents[: self.batch_rank]
+
+    @property
+    def has_aligned_k(self) -> bool:
+        """Whether every sum starts at k = 0."""
+        return True
 
     @property
     def is_plain(self) -> bool:
@@ -197,6 +219,12 @@ class MatrixGemm(Gemm):
 def is_stored_by_columns(group: Group, rows: Axes) -> bool:
     """Epilogues run along the rows, so the kernel then computes the transpose: B^T A^T."""
     return bool(rows) and group.main_store.strides.get(rows[-1]) == 1
+
+
+def depth_of(node: Node) -> int:
+    """The k of a product of matrices. A sparse operand has half of it."""
+    a, b, *_ = node.operands
+    return max(a.dims[-1], b.dims[-2])
 
 
 def element_type(node: Node, k: int) -> DataType:

@@ -29,7 +29,7 @@ def _mapped_operands(gemm: MatrixGemm) -> dict[str, Mapped | None]:
     def panels(matrix: Matrix, k: int, line_bytes: int = LINE_BYTES) -> Mapped | None:
         size = matrix.access.data_type.size
         along_k, along_rows = (k, matrix.k_stride), (matrix.rows, matrix.row_stride)
-        batch = list(zip(gemm.space.extents, matrix.batch_strides, strict=False))
+        batch = list(zip(gemm.batch_extents, matrix.batch_strides, strict=False))
         if matrix.is_k_major or size == 1:
             box = (line_bytes // size, min(PANEL, matrix.rows), 1)
             return mapped(matrix.access.array, along_k, along_rows, batch, box)
@@ -60,7 +60,7 @@ def matrix_candidates(gemm: MatrixGemm, target: Target) -> Candidates:
 
 
 def hopper_candidates(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Target) -> Candidates:
-    staging = Staging.of(gemm)
+    staging = Staging.of(gemm, with_outputs=gemm.stores_whole_tiles)
     tiles = ranked_tiles(gemm, wgmma, target, staging)
     return [partial(_kernel, gemm, operands, wgmma, target, tile, staging) for tile in tiles]
 
@@ -98,6 +98,7 @@ def _kernel(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Target, tile: 
     family = [
         "platform/hopper",
         "matmul/tile_order",
+        *gemm.share_files,
         "matmul/hopper_pipeline",
         "matmul/hopper_epilogue",
         "matmul/hopper_stage",

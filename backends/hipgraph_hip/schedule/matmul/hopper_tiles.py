@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 from hipgraph.data_types import DataType
-from hipgraph.ops import Matmul, Node, SparseMatmul
+from hipgraph.ops import Node, SparseMatmul
 from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.schedule import copy_engine
 from hipgraph_hip.schedule.copy_engine import BARRIER_BYTES, LINE_BYTES, PANEL, Staging
-from hipgraph_hip.schedule.matmul.gemm import Gemm, element_type
+from hipgraph_hip.schedule.matmul.gemm import Gemm, depth_of, element_type
 from hipgraph_hip.target import Target
 
 CONSUMERS = 2
@@ -65,8 +65,7 @@ class Wgmma(NamedTuple):
         """The form that multiplies the node's operands as they are, if there is one."""
         a, b = (operand.data_type for operand in node.operands[:2])
         if a is b is DataType.INT8:
-            assert isinstance(node.op, Matmul)
-            suits = element_type(node, node.op.depth(node)) is DataType.INT8
+            suits = element_type(node, depth_of(node)) is DataType.INT8
         else:
             suits = node.arithmetic_type is DataType.FLOAT and ({a, b} <= _FP8 or (a is b and a in copy_engine.TYPES))
         return cls(a, b, isinstance(node.op, SparseMatmul)) if suits else None

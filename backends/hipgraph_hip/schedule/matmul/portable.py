@@ -85,7 +85,7 @@ def _kernel(gemm: Gemm, operands: Operands, target: Target, form: Form, tile: Ti
 
     name = kernel_name(gemm.group)
     expression = write_expression(gemm.group, gemm.space, (1, width), arguments)
-    family = [*_SHARED_FILES, *form.files, "matmul/loader", *operands.files, "matmul/portable"]
+    family = [*_SHARED_FILES, *gemm.share_files, *form.files, "matmul/loader", *operands.files, "matmul/portable"]
     source = write_source(target, name, settings, arguments, expression, family)
     geometry = Geometry(gemm.tile_count(tile.m, tile.n), threads, tile.shared_memory(element))
     title = "half2 FMA" if sums_in_f16 else form.title

@@ -25,7 +25,8 @@ def matrix_operands(gemm: MatrixGemm, form: Form) -> Operands:
     piece_rows = {}
     for name, matrix, depth in (("a", gemm.a, a_depth), ("b", gemm.b, gemm.k)):
         rows = 1 if matrix.is_k_major else min(chunk, _MOST_TRANSPOSED_ROWS)
-        is_vector = _has_k_runs(matrix, depth, chunk) if matrix.is_k_major else _has_row_runs(matrix, rows)
+        has_k_runs = gemm.has_aligned_k and _has_k_runs(matrix, depth, chunk)
+        is_vector = has_k_runs if matrix.is_k_major else _has_row_runs(matrix, rows)
         piece_rows[name] = rows if is_vector else 1
         prefix = name.upper()
         settings |= {

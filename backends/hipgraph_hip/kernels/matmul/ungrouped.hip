@@ -1,0 +1,20 @@
+// What a tile's share of a plain product is: HEIGHT rows, and all of k. grouped_rows.hip and grouped_k.hip define
+// the same names for the grouped matmul and its gradient.
+
+template <int HEIGHT>
+struct Share {
+  const Index first_row, k;
+  const Span stored_rows;
+  static constexpr bool is_zero = false;
+
+  // How many tiles lie one below another, and how many there are in all.
+  static DEVICE u32 tile_rows(const Arguments& args) { return args.tile_rows; }
+  static DEVICE u32 tiles(const Arguments& args, u32) { return args.tiles; }
+
+  DEVICE Share(const Arguments& args, TileIndex tile)
+      : first_row(tile.row * HEIGHT), k(args.k), stored_rows{0, args.m} {}
+
+  // Moves the operands to where the share's are.
+  template <class... Operands>
+  DEVICE void aim(Operands&...) const {}
+};

@@ -1,0 +1,103 @@
+"""Scheduling the grouped matmul and its gradient: one launch of a matmul loop, which reads the offsets itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hipgraph.ops import Node
+from hipgraph_hip.arguments import Arguments
+from hipgraph_hip.fusion.axes import leaves
+from hipgraph_hip.fusion.group import Access, Group
+from hipgraph_hip.kernel import Candidates
+from hipgraph_hip.lowering.experts import GroupedProduct
+from hipgraph_hip.memory import Array
+from hipgraph_hip.policy import Policy
+from hipgraph_hip.schedule.matmul import family, portable
+from hipgraph_hip.schedule.matmul.gemm import Matrix, MatrixGemm, depth_of, is_stored_by_columns
+from hipgraph_hip.schedule.space import Space, coalesce
+
+_ROW_ALIGNMENT = 16
+"""Of a group's first tile, as in matmul/grouped_rows.hip."""
+
+
+@dataclass(frozen=True)
+class GroupedGemm(MatrixGemm):
+    offsets: Array
+    along_k: bool
+
+    @property
+    def groups(self) -> int:
+        return self.offsets.dims[0]
+
+    @property
+    def experts(self) -> int:
+        return self.node.inputs["b"].dims[0]
+
+    @property
+    def batch_extents(self) -> tuple[int, ...]:
+        return (*super().batch_extents, self.experts)
+
+    @property
+    def share_files(self) -> list[str]:
+        return ["matmul/groups", "matmul/grouped_k" if self.along_k else "matmul/grouped_rows"]
+
+    @property
+    def stores_whole_tiles(self) -> bool:
+        return self.along_k
+
+    @property
+    def has_aligned_k(self) -> bool:
+        return not self.along_k
+
+    def tile_rows(self, tile_m: int) -> int:
+        """The most that any offsets need. The rows before the first offset count as a group."""
+        if self.along_k:
+            return super().tile_rows(tile_m)
+        wasted_rows = min(self.groups + 1, self.m) * (_ROW_ALIGNMENT - 1 + tile_m - 1)
+        return (self.m + wasted_rows) // tile_m
+
+    def add_tiling(self, arguments: Arguments, tile_m: int, tile_n: int) -> None:
+        super().add_tiling(arguments, tile_m, tile_n)
+        arguments.add("offsets", "const int*", self.offsets)
+        arguments.add("offset_stride", "Index", self.offsets.strides[0] * (self.groups > 1))
+        arguments.add("tokens", "Index", self.k if self.along_k else self.m)
+        arguments.add("groups", "Index", self.groups)
+        arguments.add("experts", "Index", self.experts)
+
+    @classmethod
+    def of(cls, group: Group) -> GroupedGemm:
+        product = group.product
+        assert product
+        op, arrays = product.node.op, product.arrays
+        assert isinstance(op, GroupedProduct)
+        batch, rows, columns = map(leaves, product.index)
+        tables = [each.strides for each in group.strided]
+        batch_spans = coalesce(batch, tables)
+
+        def matrix(array: Array, own: int) -> Matrix:
+            entry, row, k = (array.strides[dim] * (array.dims[dim] > 1) for dim in (0, own, 3 - own))
+            return Matrix(Access(array, ((),) * 3), array.dims[own], row, k, (*(0 for _ in batch_spans), entry))
+
+        a, b = matrix(arrays["a"], 1), matrix(arrays["b"], 2)
+        if op.along_k and is_stored_by_columns(group, rows):
+            a, b, rows, columns = b, a, columns, rows
+        row_spans = coalesce(rows, tables)
+        space = Space((*batch_spans, *row_spans, *coalesce(columns, tables)))
+        ranks = len(batch_spans), len(row_spans)
+        return cls(
+            group, product.node, depth_of(product.node), space, *ranks, a, b, None, arrays["offsets"], op.along_k
+        )
+
+
+def packing_order(policy: Policy, node: Node, port: str, operand: Array) -> Sequence[int] | None:
+    assert isinstance(node.op, GroupedProduct)
+    return None if node.op.along_k or port == "offsets" else family.packing_order(policy, node, port, operand)
+
+
+def candidates(policy: Policy, group: Group) -> Candidates:
+    gemm = GroupedGemm.of(group)
+    if not gemm.along_k:
+        return family.loop_candidates(policy, gemm)
+    obstacles = ("it is not on the Hopper loop, because its groups end anywhere in k",) * policy.uses_hopper
+    return portable.matrix_candidates(gemm, policy, policy.notes + obstacles)
