@@ -2,6 +2,7 @@
 // WIDTH elements. The last radix counts runs, not elements.
 
 KERNEL(THREADS, 1) ENTRY(KERNEL_ARGUMENT Arguments args) {
+  await_earlier_kernels();
   const Index first = Index(block_index()) * (THREADS * RUNS_PER_THREAD) + thread_index();
   Expression<1, WIDTH> work[RUNS_PER_THREAD];
   Point at[RUNS_PER_THREAD];

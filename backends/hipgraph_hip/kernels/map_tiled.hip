@@ -3,6 +3,7 @@
 // A block takes THREAD_ROWS x THREAD_COLUMNS patches, and the last two radices count such tiles.
 
 KERNEL(THREAD_ROWS * THREAD_COLUMNS, 1) ENTRY(KERNEL_ARGUMENT Arguments args) {
+  await_earlier_kernels();
   Point at;
   locate<0, RANK>(at, block_index(), args);
   Index& row = at.along[ROW_AXIS];

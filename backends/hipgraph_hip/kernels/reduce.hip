@@ -70,6 +70,7 @@ struct Row {
 };
 
 KERNEL(THREADS, 1) ENTRY(KERNEL_ARGUMENT Arguments args) {
+  await_earlier_kernels();
   Row row(args);
   if constexpr (IS_RESIDENT) row.load(row.first_run + row.member);
   row.sum();
