@@ -18,12 +18,13 @@ def convolution(kind, x_dims, w_dims, *, channels_last=True, **options):
     return g
 
 
-def norm(kind, dims, *, saved=True):
+def norm(kind, dims, *, saved="float32"):
+    """`saved` is the type of the saved statistics, if there are any."""
     g = hg.Graph()
     dy, x = g.tensor(dims, "bfloat16"), g.tensor(dims, "bfloat16")
     scale = g.tensor([dims[1 if kind == "batchnorm" else -1]])
     ports = ["inv_rms"] if kind == "rmsnorm" else ["mean", "inv_variance"]
-    statistics = {port: g.tensor(scale.dims if kind == "batchnorm" else dims[:-1]) for port in ports if saved}
+    statistics = {port: g.tensor(scale.dims if kind == "batchnorm" else dims[:-1], saved) for port in ports if saved}
     getattr(g, f"{kind}_backward")(dy, x, scale, **statistics)
     return g
 
@@ -49,9 +50,9 @@ def embedding(rows, width, tokens):
 LARGE = {
     "embedding": lambda: embedding(3, 4, 1500),
     "layernorm": lambda: norm("layernorm", (2100, 48)),
-    "layernorm_unsaved": lambda: norm("layernorm", (2100, 48), saved=False),
-    "one_pass": lambda: norm("layernorm", (1031, 72), saved=False),
-    "one_pass_of_several_waves": lambda: norm("rmsnorm", (1025, 778)),
+    "layernorm_unsaved": lambda: norm("layernorm", (2100, 48), saved=None),
+    "one_pass": lambda: norm("layernorm", (1031, 72), saved=None),
+    "one_pass_of_several_waves": lambda: norm("rmsnorm", (1025, 778), saved="bfloat16"),
     "one_pass_with_an_epilogue": residual_norm,
     "batchnorm": lambda: norm("batchnorm", (20, 2, 60, 60)),
     "wgrad": lambda: convolution("wgrad", (2, 8, 32, 32), (8, 8, 3, 3), padding=1),

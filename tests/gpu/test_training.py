@@ -15,7 +15,7 @@ LARGER = {
     "wgrad_stem": lambda: convolution("wgrad", (2, 3, 96, 96), (64, 3, 7, 7), padding=3, stride=2, channels_last=False),
     "wgrad_depthwise": lambda: convolution("wgrad", (4, 64, 28, 28), (64, 1, 3, 3), padding=1),
     "layernorm_wide": lambda: norm("layernorm", (2048, 768)),
-    "layernorm_of_long_rows": lambda: norm("layernorm", (300, 8192), saved=False),
+    "layernorm_of_long_rows": lambda: norm("layernorm", (300, 8192), saved=None),
     "rmsnorm": lambda: norm("rmsnorm", (2048, 768)),
     "embedding_of_many": lambda: embedding(5000, 64, 20_000),
 }

@@ -2,6 +2,7 @@
 
 import pytest
 
+import hipgraph as hg
 from tests.hip.building import build
 from tests.hip.test_nvrtc import compiled
 from tests.tools import sample
@@ -15,7 +16,15 @@ def test_a_layernorms_gradients_take_one_pass_that_keeps_its_registers(nvrtc):
     assert " 0 bytes spill stores" in compiled(nvrtc, built.kernels[0], "sm_90a")
 
 
-@pytest.mark.parametrize("saved", [True, False])
+def test_that_pass_reads_a_matmuls_result_and_narrow_statistics_where_they_lie():
+    g = hg.Graph(io_data_type="bfloat16")
+    x = g.tensor([8, 1024, 768])
+    dy = g.reshape(g.matmul(g.tensor([8192, 64]), g.tensor([64, 768]), data_type="bfloat16"), x.dims)
+    g.layernorm_backward(dy, x, g.tensor([768]), mean=g.tensor([8, 1024]), inv_variance=g.tensor([8, 1024]))
+    assert not any(kernel.method.startswith("map") for kernel in build(g).kernels)
+
+
+@pytest.mark.parametrize("saved", ["float32", None])
 def test_rows_too_long_for_that_take_two_and_store_nothing_large(saved):
     built = build(norm("layernorm", (4096, 8192), saved=saved))
     assert sum(kernel.method.startswith("row") for kernel in built.kernels) == 1

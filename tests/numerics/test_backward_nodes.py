@@ -102,7 +102,7 @@ GRAPHS = {
     "dgrad": lambda: convolution("dgrad", (2, 6, 9, 9), (8, 3, 3, 3), stride=2, padding=1),
     "wgrad": lambda: convolution("wgrad", (2, 6, 9, 9), (8, 3, 3, 3), stride=2, padding=1),
     "layernorm": lambda: norm("layernorm", (30, 40)),
-    "layernorm_unsaved": lambda: norm("layernorm", (30, 40), saved=False),
+    "layernorm_unsaved": lambda: norm("layernorm", (30, 40), saved=None),
     "rmsnorm": lambda: norm("rmsnorm", (30, 40)),
     "batchnorm": lambda: norm("batchnorm", (6, 5, 7)),
     "max_pool": lambda: pooling("maxpool"),
@@ -140,4 +140,4 @@ def test_the_bounds_stay_narrow_through_attentions_other_outputs():
     h = x @ w
     g.output(g.grad(g.sdpa(h[..., :16], h[..., 16:32], h[..., 32:]), x, g.tensor(x.dims)))
     (bounds,) = agreement.allowed(g, gather_inputs(g, [], seed=0, random_missing=False))
-    assert np.median(bounds.high - bounds.low) < 1e-3 * np.abs(bounds.low).mean()
+    assert np.median(bounds.high - bounds.low) < 5e-4 * np.abs(bounds.low).mean()

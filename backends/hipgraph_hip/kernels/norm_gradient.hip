@@ -27,6 +27,13 @@ struct ColumnSums {
   }
 };
 
+template <class T>
+DEVICE float element(const T* address) {
+  Run<T, 1> run;
+  run.load(address);
+  return run[0];
+}
+
 DEVICE Point point_at(const Arguments& args, Index row, int run) {
   Point at;
   locate<0, ROW_RANK>(at, row, args);
@@ -48,8 +55,8 @@ DEVICE void differentiate(const Arguments& args, Index wanted, ColumnSums& dscal
     scale[i].load(args.scale + first_column(args, i));
     epilogue[i].load(args, point_at(args, row, first_column(args, i) / WIDTH));
   }
-  const float inverse = args.inverse[row * args.inverse_stride];
-  const float average = IS_CENTRED ? args.average[row * args.average_stride] : 0;
+  const float inverse = element(args.inverse + row * args.inverse_stride);
+  const float average = IS_CENTRED ? element(args.average + row * args.average_stride) : 0;
   auto is_kept = [&](int i) { return wanted < args.rows && run_number(i) < args.runs; };
   auto unit = [&](int i, int j) { return (x[i][j] - average) * inverse; };
   auto scaled = [&](int i, int j) { return dy[i][j] * scale[i][j]; };
@@ -77,6 +84,7 @@ DEVICE void differentiate(const Arguments& args, Index wanted, ColumnSums& dscal
 }
 
 KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
+  await_earlier_kernels();
   ColumnSums dscale, dbias;
   _Pragma("unroll 1") for (Index first = Index(block_index()) * TEAMS; first < args.rows; first += args.teams) {
     differentiate(args, first + team_index(TEAM), dscale, dbias);

@@ -17,7 +17,7 @@ MOST_COLUMNS = _MOST_THREADS * _MOST_COLUMNS_PER_THREAD
 
 @dataclass(frozen=True)
 class NormGradient(ProductPrimitive):
-    """y is dx, for x and dy of [rows, columns], a scale of [columns], and float32 statistics of [rows].
+    """y is dx, for x and dy of [rows, columns], a scale of [columns], and statistics of [rows].
 
     The shares are [blocks, columns], and add up to dscale and dbias. Without `average`, x is not centred.
     """

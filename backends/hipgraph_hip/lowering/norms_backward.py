@@ -19,6 +19,7 @@ from hipgraph_hip.lowering.reductions import mean
 from hipgraph_hip.memory import ceil_div
 
 _ONE_PASS_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.FLOAT)
+_KERNEL_PORTS = {"mean": "average", "inv_variance": "inverse", "inv_rms": "inverse"}
 _LEAST_ROWS_FOR_ONE_PASS = 1024
 """With fewer, the second pass is cheap, and the blocks' shares would be as large as x."""
 _LEAST_COLUMNS_FOR_ONE_PASS = 64
@@ -67,7 +68,7 @@ def _suits_one_pass(node: Node) -> bool:
     return (
         not isinstance(node.op, BatchnormBackward)
         and node.arithmetic_type is DataType.FLOAT
-        and all(node.inputs[port].data_type in _ONE_PASS_TYPES for port in ("dy", "x", "scale"))
+        and all(tensor.data_type in _ONE_PASS_TYPES for port, tensor in node.inputs.items() if port != "epsilon")
         and rows >= _LEAST_ROWS_FOR_ONE_PASS
         and _LEAST_COLUMNS_FOR_ONE_PASS <= columns <= MOST_COLUMNS
         and (strides is not None and strides[1] == 1)
@@ -76,9 +77,10 @@ def _suits_one_pass(node: Node) -> bool:
 
 def _in_one_pass(g: Expansion, node: Node, statistics: _Statistics) -> dict[str, Tensor]:
     rows, columns = statistics.inverse.element_count, node.inputs["scale"].element_count
-    inputs = {port: g.reshape(node.inputs[port], (rows, columns)) for port in ("dy", "x")}
-    inputs["scale"] = g.reshape(node.inputs["scale"], [columns])
-    inputs |= {port: g.reshape(each, [rows]) for port, each in statistics._asdict().items() if each}
+    # Saved statistics keep their own type, which spares a kernel that converts them.
+    given = statistics._asdict() | {_KERNEL_PORTS.get(port, port): tensor for port, tensor in node.inputs.items()}
+    dims = {"dy": (rows, columns), "x": (rows, columns), "scale": (columns,), "inverse": (rows,), "average": (rows,)}
+    inputs = {port: g.reshape(g.from_memory(given[port]), dims[port]) for port in dims if given[port]}
     teams = Teams.for_rows_of(columns)
     blocks = min(g.target.processors * teams.blocks_per_processor, ceil_div(rows * teams.size, teams.threads))
     shares = {port: g.result(DataType.FLOAT, (blocks, columns)) for port in node.outputs if port != "dx"}
