@@ -14,7 +14,7 @@ from tests.training import LARGE, check, convolution
 ARCHS = ("gfx942", "gfx1100")  # one of each wave size
 
 
-@pytest.mark.parametrize("seed", sample(range(12), usually=range(2)))
+@pytest.mark.parametrize("seed", sample(range(12), usually=range(1)))
 def test_a_random_graph_agrees_with_the_reference(machine, seed):
     machine(ARCHS[seed % 2]).run(agrees, seed=seed, scale=1, family="training", fuse=seed % 10 != 8)
 

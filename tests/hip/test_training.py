@@ -47,7 +47,7 @@ def test_an_embeddings_gradient_needs_little_more_than_twice_dy():
     assert build(embedding(50257, 768, 8192)).workspace_size < 2.1 * 8192 * 768 * 4
 
 
-@pytest.mark.parametrize("name", sample(LARGE, usually=["one_pass_with_an_epilogue"]))
+@pytest.mark.parametrize("name", sample(LARGE, usually=["wgrad"]))
 def test_it_compiles(nvrtc, name):
     for kernel in build(LARGE[name]()).kernels:
         compiled(nvrtc, kernel, "sm_90a")

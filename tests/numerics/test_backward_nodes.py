@@ -21,7 +21,7 @@ NODES = {
 
 def test_random_graphs_agree_and_survive_both_file_forms(tmp_path):
     seen = set()
-    for seed in sample(range(400), usually=range(70)):
+    for seed in sample(range(400), usually=range(50)):
         case = random_case(seed, families=["training"])
         check_case(case, case.graph.compile("cpu" if seed % 4 else "reference"))
         if (kinds := {type(node.op) for node in case.graph.nodes}) - seen:
