@@ -6,13 +6,15 @@ A ratio is the fastest peer's time divided by hipgraph's, so above 1 hipgraph is
 import argparse
 import math
 import random
+import statistics
 
 import torch
 
 import hipgraph as hg
 from benchmarks.peers import peers
+from benchmarks.random_shapes import random_workloads
 from benchmarks.timing import input_sets, microseconds
-from benchmarks.workloads import WORKLOADS, Workload, as_tuple, build_graph
+from benchmarks.workloads import BY_NAME, Workload, as_tuple, build_graph
 
 SUM_NOISE = {torch.float32: 2e-5, torch.bfloat16: 2e-3}
 NEARBY = 0.25
@@ -27,15 +29,16 @@ def check(workload: Workload, graph: hg.Graph, plan: hg.Plan, inputs: list[torch
     """Every element of a poisoned output must be within a rounding of a wider type's, plus the noise of its sum."""
     results = [torch.empty_like(result).fill_(poison(result)) for result in as_tuple(plan(*inputs))]
     plan.execute(dict(zip((*graph.inputs, *graph.outputs), (*inputs, *results), strict=True)))
-    has_attention = any(node.op.title == "sdpa" for node in graph.nodes)
+    titles = {node.op.title for node in graph.nodes}
     # In float64, PyTorch would hold all of attention's scores at once.
-    wide = torch.float32 if has_attention else torch.float64
+    wide = torch.float32 if titles & {"sdpa", "sdpa_backward"} else torch.float64
     epsilon = torch.finfo(workload.dtype).eps
     for result, exact in zip(results, as_tuple(workload.eager(*(x.to(wide) for x in inputs))), strict=True):
-        # Attention rounds its probabilities, so each row has noise at the scale of its own largest value.
-        noise = (
-            epsilon * exact.abs().amax(-1, keepdim=True) if has_attention else SUM_NOISE[workload.dtype] * exact.std()
-        )
+        noise = SUM_NOISE[workload.dtype] * exact.std()
+        if "sdpa" in titles:  # It rounds its probabilities, so a row has noise at the scale of its largest value.
+            noise = epsilon * exact.abs().amax(-1, keepdim=True)
+        if "sdpa_backward" in titles:  # Its rows cancel, so there the scale is that of the position in all heads.
+            noise = noise + epsilon * exact.abs().amax((0, 1, 3), keepdim=True)
         tolerance = epsilon * exact.abs() + noise if result.is_floating_point() else 0
         wrong = int((~((result - exact).abs() <= tolerance)).sum())
         if wrong:
@@ -53,44 +56,60 @@ def nearby(workload: Workload, numbers: random.Random) -> tuple[int, ...]:
     return (*map(near, workload.sizes[:free]), *workload.sizes[free:])
 
 
-def measure(workload: Workload, sizes: tuple[int, ...], options: argparse.Namespace) -> list[str]:
+def measure(workload: Workload, sizes: tuple[int, ...], options: argparse.Namespace) -> float:
+    """Prints a row of the table, and returns its ratio."""
     sets = input_sets(lambda: workload.random_inputs(sizes))
     graph = build_graph(workload, sets[0])
     plan = graph.compile(options.backend, autotune=options.autotune)
     check(workload, graph, plan, sets[0])
-    times = microseconds({"hipgraph": plan, **peers(workload, graph, with_inductor=options.inductor)}, sets)
+    times = microseconds({"hipgraph": plan, **peers(workload, graph, inductor=options.inductor)}, sets)
     ours = times.pop("hipgraph")
     ranked = sorted(times, key=times.get)
-    return [
+    ratio = times[ranked[0]] / ours
+    cells = [
         workload.name,
         ", ".join(map(str, sizes)),
         f"{ours:.1f}",
         ", ".join(f"{name} {times[name]:.1f}" for name in ranked),
-        f"{times[ranked[0]] / ours:.2f}",
+        f"{ratio:.2f}",
         f"{workload.first_bar:.2f}, {workload.tuned_bar:.2f}",
         f"{plan.workspace_size / 1e6:.0f}",
     ]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return ratio
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(each.name for each in WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(BY_NAME)}")
     parser.add_argument("--backend", default="amd" if torch.version.hip else "nvidia")
     parser.add_argument("--autotune", action="store_true")
-    parser.add_argument("--inductor", action="store_true", help="add Inductor, which tunes for up to 40 s a workload")
+    parser.add_argument(
+        "--inductor",
+        nargs="?",
+        const="tuned",
+        choices=("tuned", "default"),
+        help="add Inductor; unless `default` follows, it tunes matmuls for up to 40 s a workload",
+    )
+    parser.add_argument("--random", action="store_true", help="time the seeded random shapes instead")
     parser.add_argument("--nearby", type=int, default=0, metavar="N", help="time N random shapes near each instead")
     options = parser.parse_args()
-    by_name = {workload.name: workload for workload in WORKLOADS}
-    if unknown := set(options.workloads) - by_name.keys():
+    if unknown := set(options.workloads) - BY_NAME.keys():
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
 
     torch.backends.cudnn.benchmark = True
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
     print("| Workload | Sizes | hipgraph µs | Peers µs | Ratio | Targets | Workspace MB |\n" + "|---" * 7 + "|")
-    for name in options.workloads or by_name:
-        workload, numbers = by_name[name], random.Random(name)
+    if options.random:
+        ratios = [measure(workload, workload.sizes, options) for workload in random_workloads()]
+        print(
+            f"\n{len(ratios)} shapes: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}"
+        )
+        return
+    for name in options.workloads or BY_NAME:
+        workload, numbers = BY_NAME[name], random.Random(name)
         for sizes in [nearby(workload, numbers) for _ in range(options.nearby)] or [workload.sizes]:
-            print(f"| {' | '.join(measure(workload, sizes, options))} |", flush=True)
+            measure(workload, sizes, options)
 
 
 if __name__ == "__main__":

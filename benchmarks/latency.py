@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import hipgraph as hg
 from benchmarks.peers import with_cudnn
-from benchmarks.workloads import WORKLOADS, build_graph
+from benchmarks.workloads import BY_NAME, build_graph
 
 CALLS = 3000
 ROUNDS = 7
@@ -52,7 +52,7 @@ def host_microseconds() -> dict[str, float]:
 
 def seconds_to_first_result() -> float:
     """From building the graph to having its result, in a process whose inputs are already on the GPU."""
-    workload = next(each for each in WORKLOADS if each.name == "bias_gelu")
+    workload = BY_NAME["bias_gelu"]
     inputs = random_inputs(workload.shapes(*workload.sizes))
     torch.cuda.synchronize()
     start = time.perf_counter()

@@ -18,16 +18,16 @@ CUDNN_METHODS = {
 }
 
 
-def peers(workload: Workload, graph: hg.Graph, *, with_inductor: bool) -> dict[str, Callable[..., torch.Tensor]]:
+def peers(workload: Workload, graph: hg.Graph, *, inductor: str | None) -> dict[str, Callable[..., torch.Tensor]]:
     if workload.is_one_call:
         return dict(workload.libraries)
     found = {"eager": workload.eager, **workload.libraries}
     matmuls = sum(node.op.title == "matmul" for node in graph.nodes)
     if matmuls == 1 and importlib.util.find_spec("cudnn"):
         found["cuDNN"] = with_cudnn(graph)
-    if with_inductor:
+    if inductor:
         torch.compiler.reset()
-        mode = "max-autotune-no-cudagraphs" if matmuls else None
+        mode = "max-autotune-no-cudagraphs" if matmuls and inductor == "tuned" else None
         found["Inductor"] = torch.compile(workload.eager, mode=mode, dynamic=False)
     return found
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hipgraph as hg
-from benchmarks import sparsity
+from benchmarks import gradients, sparsity
 
 
 @dataclass(frozen=True)
@@ -238,7 +238,31 @@ WORKLOADS = [
         is_one_call=True,
         prepare=lambda values, w: [values, sparsity.random_metadata(values), w],
     ),
+    Workload(
+        "layernorm_backward",
+        (65536, 768),
+        lambda m, n: [(m, n), (m, n), (n,)],
+        lambda g, dy, x, scale, mean, inverse: g.layernorm_backward(dy, x, scale, mean=mean, inv_variance=inverse),
+        gradients.layernorm,
+        0.85,
+        0.85,
+        prepare=gradients.with_statistics,
+    ),
+    Workload(
+        "attn_causal_backward",
+        (4, 32, 4096, 128),
+        lambda *dims: [dims] * 4,
+        lambda g, *inputs: g.sdpa_backward(*inputs, causal=True),
+        gradients.attention,
+        0.60,
+        0.60,
+        libraries={"cuDNN": gradients.attention_by_cudnn, "FlashAttention-2": gradients.attention_by_flash_2},
+        is_one_call=True,
+        prepare=gradients.with_forward_pass,
+        fixed_sizes=1,
+    ),
 ]
+BY_NAME = {workload.name: workload for workload in WORKLOADS}
 
 
 def build_graph(workload: Workload, inputs: list[torch.Tensor]) -> hg.Graph:
