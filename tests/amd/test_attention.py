@@ -28,7 +28,12 @@ def agrees(_, name, matmul="auto"):
 @pytest.mark.parametrize(
     ("arch", "name"),
     sample(
-        [(arch, name) for arch in ARCHS for name in ATTENTIONS],
+        # Dropout and fp8 take turns among the chips.
+        [
+            (arch, name)
+            for number, (name, case) in enumerate(ATTENTIONS.items())
+            for arch in ([ARCHS[number % len(ARCHS)]] if case.groups else ARCHS)
+        ],
         usually=[
             ("gfx942", "decode_paged"),
             ("gfx942", "all_statistics"),

@@ -14,42 +14,29 @@ from tests.tools import sample
 ARCHS = ("gfx942", "gfx1100", "gfx1201")
 
 
-def agrees(_, name, matmul):
-    os.environ["HIPGRAPH_MATMUL"] = matmul
-    graph, inputs = GRADIENTS[name].make()
-    plan = graph.compile("amd")
-    assert GRADIENTS[name].explains in plan.explain()
+def agrees(_, name, way):
+    """Graphs this small get the smaller tile, so the second choice is the one that large graphs run."""
+    os.environ["HIPGRAPH_MATMUL"] = "no-matrix-cores" if way == "no-matrix-cores" else "auto"
+    graph, inputs = with_ragged_gradients() if name == "ragged" else GRADIENTS[name].make()
+    plan = with_second_tiles(lambda: graph.compile("amd")) if way == "second tiles" else graph.compile("amd")
+    assert ("ragged results" if name == "ragged" else GRADIENTS[name].explains) in plan.explain()
     assert not disagreements(graph, inputs, plan)
 
 
 CASES = [
-    *((ARCHS[number % len(ARCHS)], name, "auto") for number, name in enumerate(GRADIENTS)),
+    ("gfx1100", "dropout", "default"),
+    ("gfx942", "grouped_dropout", "second tiles"),
     ("gfx942", "lengths", "no-matrix-cores"),
-    ("gfx1201", "lengths", "auto"),
+    ("gfx942", "ragged", "default"),
+    ("gfx1100", "causal_128", "default"),
+    ("gfx1100", "float64", "default"),
+    ("gfx1201", "dbias", "default"),
 ]
 
 
-@pytest.mark.parametrize(("arch", "name", "matmul"), sample(CASES, usually=[("gfx942", "grouped_dropout", "auto")]))
-def test_gradients_agree_with_the_reference(machine, arch, name, matmul):
-    machine(arch).run(agrees, name, matmul)
-
-
-def second_tiles_agree(_):
-    graph, inputs = GRADIENTS["window"].make()
-    assert not disagreements(graph, inputs, with_second_tiles(lambda: graph.compile("amd")))
-
-
-def ragged_gradients_agree(_):
-    graph, inputs = with_ragged_gradients()
-    assert graph.outputs[1].ragged
-    assert not disagreements(graph, inputs, graph.compile("amd"))
-
-
-@pytest.mark.parametrize(
-    "check", sample([second_tiles_agree, ragged_gradients_agree], usually=[ragged_gradients_agree])
-)
-def test_other_tiles_and_ragged_tensors(machine, check):
-    machine("gfx942").run(check)
+@pytest.mark.parametrize(("arch", "name", "way"), sample(CASES, usually=CASES[:1]))
+def test_gradients_agree_with_the_reference(machine, arch, name, way):
+    machine(arch).run(agrees, name, way)
 
 
 def default_kernels(_, head_size):

@@ -43,6 +43,14 @@ def test_hipdnns_forward_graphs_run_and_agree(shared, name):
     assert not report.mismatches and not report.weak_checks
 
 
+@pytest.mark.filterwarnings("ignore:.*no scale")
+def test_hipdnns_backward_graph_runs_and_agrees(shared):
+    g = hg.load(shared / "hipdnn/graphs/sdpa_backward_bf16.json")
+    inputs = list(random_inputs(g, g.inputs, seed=0).values())
+    report = agreement.report(g, inputs, g.compile("cpu")(*inputs))
+    assert not report.mismatches and not report.weak_checks
+
+
 @pytest.fixture
 def document(tmp_path):
     """The JSON of attention over x [2, 1, 3, 4], with lengths, and with offsets that nothing uses yet."""

@@ -9,6 +9,7 @@ from hipgraph.ops import Node, Op
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.lowering.attention_shape import GradientSdpa, RoundingSdpa, SplitSdpa
+from hipgraph_hip.lowering.experts import GroupedProduct
 from hipgraph_hip.lowering.norm_gradient import NormGradient
 from hipgraph_hip.memory import Array
 from hipgraph_hip.policy import Policy
@@ -17,6 +18,7 @@ from hipgraph_hip.schedule.attention import family as attention
 from hipgraph_hip.schedule.convolution import family as convolution
 from hipgraph_hip.schedule.map import map_candidates
 from hipgraph_hip.schedule.matmul import family as matmul
+from hipgraph_hip.schedule.matmul import grouped
 from hipgraph_hip.schedule.reduce import reduce_candidates
 
 
@@ -36,6 +38,7 @@ _PRODUCTS: dict[type[Op], _Family] = {
     SplitSdpa: attention,
     RoundingSdpa: attention,
     GradientSdpa: attention,
+    GroupedProduct: grouped,
     NormGradient: norm_gradient,
 }
 

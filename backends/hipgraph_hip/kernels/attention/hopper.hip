@@ -135,6 +135,7 @@ KERNEL(THREADS, 1) ENTRY(KERNEL_ARGUMENT Arguments args) {
     Barrier::publish_inits();
   }
   sync_block();
+  await_earlier_kernels();
 
   // With one consumer, every thread already has all the registers that it can use.
   if (warp < warpgroup::WARPS) {

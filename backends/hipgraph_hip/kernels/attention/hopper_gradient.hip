@@ -192,6 +192,7 @@ KERNEL(THREADS, 1) ENTRY(KERNEL_ARGUMENT Arguments args) {
     Barrier::publish_inits();
   }
   sync_block();
+  await_earlier_kernels();
 
   if (warp < warpgroup::WARPS) {
     warpgroup::shrink_to<PRODUCER_REGISTERS>();

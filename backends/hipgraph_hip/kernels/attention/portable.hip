@@ -93,6 +93,7 @@ struct Wave : WaveSums {
 };
 
 KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
+  await_earlier_kernels();
   const Work work(args, position_of_block<CHIPLETS>(args.tiles));
   const Keys tiles = work.key_tiles(args);
   const KeyOperand k(args, work.batch);

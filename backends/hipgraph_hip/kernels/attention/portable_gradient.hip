@@ -67,6 +67,7 @@ struct Wave : WaveSums {
 };
 
 KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
+  await_earlier_kernels();
   const Work work(args, position_of_block<CHIPLETS>(args.tiles));
   Walk walk(args, work, work.key_tiles(args));
   const KeyOperand k(args, work.batch);
