@@ -1,6 +1,7 @@
 """Times whole models under `torch.compile` beside eager PyTorch: `python -m benchmarks.models [NAME]... [--inductor]`.
 
-Each is a forward pass in bf16, with random weights and no output head. It needs `transformers` and `timm`.
+Each is a forward pass in bf16, with random weights and no output head, except that `train` is a step of training.
+It needs `transformers` and `timm`.
 """
 
 import argparse
@@ -79,6 +80,7 @@ def resnet(is_tiny: bool) -> tuple[torch.nn.Module, torch.Tensor]:
 
 
 MODELS = {"gpt2": gpt2, "bert": bert, "llama": llama, "resnet": resnet}
+NAMES = (*MODELS, "train")
 
 
 class Measurement(NamedTuple):
@@ -119,6 +121,10 @@ def print_kernel_times(function: Callable[[torch.Tensor], torch.Tensor], x: torc
     print("  " + " ".join(f"{event.name[:24]}={event.device_time:.0f}" for event in kernels))
 
 
+def compiler(arguments: argparse.Namespace) -> Callable[..., Callable[..., torch.Tensor]]:
+    return torch.compile(backend="hipgraph", mode="max-autotune" if arguments.autotune else None)
+
+
 @torch.no_grad()
 def benchmark(name: str, arguments: argparse.Namespace) -> None:
     torch.manual_seed(0)
@@ -141,7 +147,7 @@ def benchmark(name: str, arguments: argparse.Namespace) -> None:
 
     eager = measure(model, x, exact)
     row("eager", eager)
-    compiled = torch.compile(model, backend="hipgraph", mode="max-autotune" if arguments.autotune else None)
+    compiled = compiler(arguments)(model)
     with Report() as report:
         row("hipgraph", measure(compiled, x, exact))
     if report.left_out or len(report.plans) != 1:
@@ -155,25 +161,75 @@ def benchmark(name: str, arguments: argparse.Namespace) -> None:
         row("inductor", measure(torch.compile(model), x, exact))
 
 
+def benchmark_training(arguments: argparse.Namespace) -> None:
+    """GPT-2 at 8 x 1024 in bf16, with its dropout, head and loss: forward, backward and PyTorch's fused AdamW."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    def median_step(contestant: str, prepare: Callable[..., Callable[..., torch.Tensor]]) -> float:
+        torch.compiler.reset()
+        gc.collect()
+        torch.manual_seed(0)
+        config = GPT2Config(n_embd=32, n_layer=1, n_head=2) if arguments.tiny else GPT2Config()
+        with torch.device("cpu" if arguments.tiny else "cuda"):
+            model = GPT2LMHeadModel(config).bfloat16().train()
+            tokens = torch.randint(config.vocab_size, (1, 8) if arguments.tiny else (8, 1024))
+        model.loss_type = "ForCausalLM"
+        optimizer, losses = torch.optim.AdamW(model.parameters(), fused=True), []
+        loss_of = prepare(lambda tokens: model(tokens, labels=tokens, use_cache=False).loss)
+
+        def step(tokens: torch.Tensor) -> None:
+            loss = loss_of(tokens)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+
+        first_call = seconds(step, tokens)
+        if tokens.is_cuda:
+            torch.cuda.reset_peak_memory_stats()
+        median = statistics.median([seconds(step, tokens) for _ in range(WARM_UP_RUNS + RUNS)][WARM_UP_RUNS:]) * 1000
+        memory = f"{torch.cuda.max_memory_allocated() / MEGABYTE:6.0f} MB" if tokens.is_cuda else ""
+        print(
+            f"{'train':7}{contestant:9}{median:8.2f} ms ({median / (eager or median):.2f})"
+            f"  first call {first_call:5.1f} s  loss {losses[0]:.3f} to {losses[-1]:.3f}  {memory}",
+            flush=True,
+        )
+        if arguments.profile and contestant == "hipgraph":
+            print_kernel_times(step, tokens)
+        return median
+
+    eager = 0.0
+    eager = median_step("eager", lambda function: function)
+    with Report() as report:
+        median_step("hipgraph", compiler(arguments))
+    if arguments.explain:
+        print(report, *(plan.explain() for plan in report.plans), sep="\n")
+    if arguments.inductor:
+        median_step("inductor", torch.compile)
+
+
 def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(MODELS)}; by default all")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; by default all")
     parser.add_argument("--inductor", action="store_true", help="also time PyTorch's own compiler")
     parser.add_argument("--autotune", action="store_true", help="let hipgraph time its candidate kernels")
     parser.add_argument("--explain", action="store_true", help="print what hipgraph built")
     parser.add_argument("--profile", action="store_true", help="print the time of each of hipgraph's kernels")
     parser.add_argument("--tiny", action="store_true", help="run tiny models on the CPU, to check this script")
     arguments = parser.parse_args(words)
-    for unknown in set(arguments.names) - MODELS.keys():
-        parser.error(f"there is no model {unknown!r}; choose from {', '.join(MODELS)}")
+    for unknown in set(arguments.names) - set(NAMES):
+        parser.error(f"there is no model {unknown!r}; choose from {', '.join(NAMES)}")
     if not (arguments.tiny or torch.cuda.is_available()):
         parser.error("PyTorch sees no GPU; --tiny runs without one")
 
     print("In brackets: the figure divided by eager PyTorch's.")
     failed = []
-    for name in arguments.names or MODELS:
+    for name in arguments.names or NAMES:
         try:
-            benchmark(name, arguments)
+            if name in MODELS:
+                benchmark(name, arguments)
+            else:
+                benchmark_training(arguments)
         except Exception:
             traceback.print_exc(limit=-8)
             failed.append(name)

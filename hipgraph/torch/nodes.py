@@ -28,7 +28,8 @@ class Form:
 
     shape: Dims
     strides: Strides
-    offset: int
+    offset: int | None
+    """In its storage, if known."""
     dtype: torch.dtype
     device: torch.device
 

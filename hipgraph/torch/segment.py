@@ -1,15 +1,17 @@
 """A run of converted nodes as one plan."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
+from hipgraph.backend import GPU_BACKENDS
 from hipgraph.tensor import Tensor
 from hipgraph.torch import nodes
 from hipgraph.torch.converters import convert, declare, device_of
 from hipgraph.torch.converters.builder import Builder
+from hipgraph.torch.direct import Run, launching_directly
 from hipgraph.torch.nodes import aten, form_of
 from hipgraph.torch.partition import Partition
 
@@ -33,13 +35,16 @@ class Segment:
                 self._hand_out(node)
         self.plan = self._graph.compile(**{**_defaults(self._device), **options})
 
-    def runner(self) -> Callable[..., Sequence[torch.Tensor]]:
+    def runner(self) -> Run:
         """A function from the tensors of `inputs` to those of `outputs`."""
         plan, device, written_over = self.plan, self._device, self._written_over
         forms = [form_of(node) for node in self.outputs]
         scalars = [place for place, form in enumerate(forms) if not form.shape]
         keys = (*self._graph.inputs, *self._fresh, *written_over)
         layouts = [(form.shape, form.strides, form.dtype) for form in forms]
+
+        def allocate() -> list[torch.Tensor]:
+            return [torch.empty_strided(shape, steps, dtype=dtype, device=device) for shape, steps, dtype in layouts]
 
         def call_plan(*arrays: torch.Tensor) -> Sequence[torch.Tensor]:
             results = plan(*arrays)
@@ -49,14 +54,22 @@ class Segment:
             return results
 
         def execute_plan(*arrays: torch.Tensor) -> Sequence[torch.Tensor]:
-            results = [torch.empty_strided(shape, steps, dtype=dtype, device=device) for shape, steps, dtype in layouts]
+            results = allocate()
             targets = [arrays[place] for place in written_over.values()]
             plan.execute(dict(zip(keys, (*arrays, *results, *targets), strict=True)))
             return results
 
         # A call allocates its results where its inputs are.
         has_array = any(not tensor.is_runtime_scalar for tensor in self._graph.inputs)
-        return call_plan if has_array and not written_over else execute_plan
+        checked = call_plan if has_array and not written_over else execute_plan
+        if not self._has_only_guarded_gpu_arrays():
+            return checked
+        return launching_directly(plan, [form_of(x).strides for x in self.inputs], allocate, written_over, checked)
+
+    def _has_only_guarded_gpu_arrays(self) -> bool:
+        if self._device.type != "cuda" or self.plan.backend not in GPU_BACKENDS or not self.inputs:
+            return False
+        return all(node.op != "call_function" and form_of(node).device == self._device for node in self.inputs)
 
     def _value(self, node: fx.Node) -> Any:
         if node not in self._values:

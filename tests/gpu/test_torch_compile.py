@@ -81,6 +81,12 @@ def test_a_cache_is_updated_in_place():
     assert plan.workspace_size < cache.nbytes
 
 
+def test_a_misaligned_input_passes_the_guards_and_still_works():
+    run, memory, w = compiled(layer), on_gpu(129), on_gpu(4, 16)
+    for x in (memory[:-1].view(8, 16), memory[1:].view(8, 16)):
+        assert_same(run(x, w), layer(x, w))
+
+
 def test_dynamic_shapes():
     run, w = compiled(layer, dynamic=True), on_gpu(4, 16)
     for rows in (8, 24, 8):

@@ -10,9 +10,11 @@ import torch.nn.functional as F
 import hipgraph as hg
 from hipgraph.torch import Report
 from hipgraph.torch import compiled as compiled_module
-from tests.torch_backend.tools import assert_same, check, compiled, numbers
+from tests.tools import sample
+from tests.torch_backend.tools import assert_same, check, compiled, numbers, wider
 
 
+@wider
 def test_the_package_imports_without_pytorch():
     subprocess.run([sys.executable, "-c", "import sys, hipgraph.torch; assert 'torch' not in sys.modules"], check=True)
 
@@ -42,6 +44,7 @@ def test_results_alias_what_they_do_in_pytorch():
     assert_same((twin, clone), (numbers(2, 3, 4) * 2, numbers(2, 3, 4)))
 
 
+@wider
 def test_pytorch_gets_the_strides_that_it_expects():
     def function(x):
         y = x.T.exp()
@@ -57,7 +60,7 @@ def test_scalars_and_empty_tensors():
     check(function, numbers(3), torch.tensor(2.0), torch.zeros(0), left_out=["aten.sum", "aten.empty_strided"])
 
 
-@pytest.mark.parametrize("spelling", ["index_copy", "index", "slice"])
+@pytest.mark.parametrize("spelling", sample(["index_copy", "index", "slice"], usually=["index_copy"]))
 def test_a_cache_is_updated_in_place(spelling):
     def step(cache, position, new):
         if spelling == "index_copy":
@@ -70,6 +73,7 @@ def test_a_cache_is_updated_in_place(spelling):
     check(step, numbers(2, 8, 4), torch.tensor([6, 1]), numbers(2, 2, 4))
 
 
+@wider
 def test_other_mutations_are_copied_back():
     def function(cache, position, count):
         before = (cache * 2).sort().values + cache.sum()
@@ -81,6 +85,7 @@ def test_other_mutations_are_copied_back():
     check(function, *inputs, left_out=["aten.copy_", "aten.sort", "aten.cumprod"], plans=2)
 
 
+@wider
 def test_old_values_outlive_an_update():
     def function(cache, position, new):
         updated = cache.index_copy(0, position, new)
@@ -103,6 +108,7 @@ def test_dynamic_shapes_keep_a_bounded_number_of_plans(monkeypatch):
     assert len(report.plans) == 4 and not report.left_out
 
 
+@wider
 def test_sizes_that_depend_on_data_stay_in_pytorch():
     def function(x):
         y = x.exp()
@@ -114,6 +120,7 @@ def test_sizes_that_depend_on_data_stay_in_pytorch():
             assert_same(run(numbers(9, seed=seed)), function(numbers(9, seed=seed)))
 
 
+@wider
 def test_random_numbers_are_drawn_in_order():
     def function(x):
         return torch.bernoulli(x.sigmoid()) + torch.rand(9) - torch.rand(9)
@@ -125,6 +132,7 @@ def test_random_numbers_are_drawn_in_order():
     assert_same(*results)
 
 
+@wider
 def test_autocast():
     def function(x, w):
         with torch.autocast("cpu", torch.bfloat16):
@@ -143,6 +151,7 @@ def test_an_index_out_of_range_reads_nan():
     assert rows.isnan().tolist() == [[False, False], [True, True], [True, True]]
 
 
+@wider
 def test_constant_masks_become_bands():
     def function(q, k):
         offset = torch.arange(6) - torch.arange(4)[:, None]
@@ -159,6 +168,7 @@ def test_constant_masks_become_bands():
     assert check(others, q, k).converted["aten.arange"] == 2
 
 
+@wider
 def test_near_misses_of_patterns_keep_their_meaning():
     def function(x, y):
         gelu = 0.5 * x * (1 + torch.tanh(0.7978845608028654 * (x + 0.044715 * y**3)))
@@ -171,12 +181,14 @@ def test_near_misses_of_patterns_keep_their_meaning():
     assert not report.converted.keys() & {"aten.gelu", "aten.rms_norm", "rotary_embedding"}
 
 
+@wider
 def test_pytorchs_own_attention_kernel_is_converted():
     layer = torch.nn.MultiheadAttention(8, 2).eval().requires_grad_(False)
     report = check(lambda x: layer(x, x, x, need_weights=False)[0], numbers(3, 2, 8))
     assert report.converted["aten._scaled_dot_product_flash_attention_for_cpu"] == 1
 
 
+@wider
 def test_options():
     with Report() as report:
         compiled(lambda x: x + 1, options={"backend": "reference"})(numbers(3))

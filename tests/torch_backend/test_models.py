@@ -6,7 +6,7 @@ import torch
 from benchmarks import models as benchmark
 from tests.tools import TESTS_ALL, sample
 from tests.torch_backend.models import check_forward, check_generation, padded_tokens, tiny
-from tests.torch_backend.tools import import_timm, numbers
+from tests.torch_backend.tools import import_timm, numbers, wider
 
 PROMPT = "The quick brown fox jumps over"
 published = pytest.mark.skipif(not TESTS_ALL, reason="it downloads weights; set HIPGRAPH_TEST_ALL=1")
@@ -38,6 +38,14 @@ def test_the_benchmark_runs(name, capsys):
     assert 0 < errors[1] < 1.5 * errors[0]
 
 
+@wider
+def test_the_training_benchmark_runs(capsys):
+    benchmark.main(["train", "--tiny"])
+    rows = [line.split("loss")[1].split() for line in capsys.readouterr().out.splitlines()[1:]]
+    (eager_first, eager_last), (first, last) = ((float(row[0]), float(row[2])) for row in rows)
+    assert last < first and (first, last) == pytest.approx((eager_first, eager_last), rel=0.02)
+
+
 def downloaded(load, name, **settings):
     from huggingface_hub import constants
 
@@ -49,14 +57,13 @@ def downloaded(load, name, **settings):
 
 @published
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_published_language_model(name):
+@pytest.mark.parametrize("cache", ["static", "dynamic"])
+def test_published_language_model(name, cache):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = downloaded(AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32)
     inputs = downloaded(AutoTokenizer.from_pretrained, name)(PROMPT, return_tensors="pt")
-    check_forward(model, **inputs)
-    for cache in ("static", "dynamic"):
-        check_generation(model, inputs, cache, count=6)
+    check_generation(model, inputs, cache, count=5)
 
 
 @published

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.tools import sample
-from tests.torch_backend.tools import check, numbers
+from tests.torch_backend.tools import check, numbers, wider
 
 FLOATS = sample([torch.float32, torch.float64, torch.bfloat16, torch.float16], usually=[torch.float32])
 INTEGERS = sample([torch.int64, torch.int32, torch.int8], usually=[torch.int64])
@@ -20,6 +20,7 @@ def tolerances(dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@wider
 def test_functions(dtype):
     def functions(x):
         names = "abs neg exp log log2 sqrt rsqrt reciprocal sin cos tan erf tanh sigmoid relu ceil floor trunc sign"
@@ -80,6 +81,7 @@ def test_integer_division(dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@wider
 def test_reductions(dtype):
     def reductions(x, masked):
         sums = [x.sum(), x.sum((0, 2)), x.mean(-1, keepdim=True), x.prod(1), x.cumsum(1), x.sum(0, dtype=torch.float64)]
@@ -92,6 +94,7 @@ def test_reductions(dtype):
     check(reductions, numbers(3, 4, 5, dtype=dtype), masked, **tolerances(dtype))
 
 
+@wider
 def test_views_and_joins():
     def moved(x):
         views = [x.permute(2, 0, 1), x[1:, ::2, -1], x[-1], x.flatten(1), x[:, :1].expand(3, 2, 5), x.mT.reshape(-1)]
@@ -108,6 +111,7 @@ def test_views_and_joins():
     check(moved, numbers(3, 4, 5))
 
 
+@wider
 def test_sources():
     def made(x):
         counts = [torch.arange(5), torch.arange(2, 11, 3, dtype=torch.int32), torch.arange(1, -1, -0.3)]
@@ -118,6 +122,7 @@ def test_sources():
 
 
 @pytest.mark.parametrize("dtype", sample([torch.float32, torch.int32], usually=[torch.float32]))
+@wider
 def test_indexing(dtype):
     def indexed(x, rows, columns):
         picked = [
@@ -138,6 +143,7 @@ def test_indexing(dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@wider
 def test_products(dtype):
     def products(a, b, bias):
         ignored = torch.addmm(bias * math.nan, a[0], b, beta=0)
@@ -150,6 +156,7 @@ def test_products(dtype):
 @pytest.mark.parametrize(
     "layout", sample([torch.channels_last, torch.contiguous_format], usually=[torch.channels_last])
 )
+@wider
 def test_windows(layout):
     def windows(x, w, bias):
         grouped = F.conv2d(x, w[:, :2], None, (2, 1), (0, 2), (1, 2), groups=2)
@@ -167,6 +174,7 @@ def test_windows(layout):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@wider
 def test_norms(dtype):
     def norms(x, scale, bias):
         layers = [F.layer_norm(x, [4], scale, bias), F.layer_norm(x, [3, 4]), F.rms_norm(x, [4], scale, 1e-3)]
@@ -192,6 +200,7 @@ def test_attention(dtype):
     check(attentions, q, k, v, bias, **tolerances(dtype))
 
 
+@wider
 def test_what_is_not_covered_exactly_is_left_to_pytorch():
     def uncovered(x, whole):
         windows = [F.max_pool2d(x, 2, dilation=2), F.adaptive_avg_pool2d(x, 4), F.avg_pool2d(x, 2, divisor_override=3)]

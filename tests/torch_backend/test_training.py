@@ -10,7 +10,7 @@ from hipgraph.torch import Report
 from hipgraph.torch.attention import ATTENTION
 from tests.tools import sample
 from tests.torch_backend.models import TOLERANCE, padded_tokens, tiny
-from tests.torch_backend.tools import compiled, numbers
+from tests.torch_backend.tools import compiled, numbers, wider
 
 
 def gradients(function, inputs):
@@ -74,7 +74,7 @@ def attentions(q, k, v, keeps):
 ATTENTION_INPUTS = numbers(2, 4, 3, 8), numbers(2, 2, 5, 8), numbers(2, 2, 5, 8, seed=1), numbers(3, 5) > 0
 
 
-@pytest.mark.parametrize("dynamic", sample([False, True], usually=[]))
+@pytest.mark.parametrize("dynamic", sample([False, True], usually=[False]))
 def test_attention(dynamic):
     check_gradients(attentions, *ATTENTION_INPUTS, dynamic=dynamic)
 
@@ -87,6 +87,7 @@ def test_the_attention_op_also_runs_in_pytorch():
     torch.testing.assert_close(gradients(ours, ATTENTION_INPUTS), gradients(attentions, ATTENTION_INPUTS))
 
 
+@wider
 def test_dropout_drops_the_same_elements_in_both_passes():
     def function(x, v):
         return F.dropout(x, 0.25), F.scaled_dot_product_attention(0 * v, v.detach(), v, dropout_p=0.25)
@@ -103,7 +104,8 @@ def test_dropout_drops_the_same_elements_in_both_passes():
     assert not any(map(torch.equal, run(x, v), (y, o)))
 
 
-@pytest.mark.parametrize("name", sample(["gpt2", "llama", "resnet"], usually=["gpt2"]))
+@pytest.mark.parametrize("name", ["gpt2", "llama", "resnet"])
+@wider
 def test_a_training_step(name):
     theirs = tiny(name, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0).train()
     ours, tokens = copy.deepcopy(theirs), padded_tokens()["input_ids"]

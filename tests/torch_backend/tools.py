@@ -4,11 +4,14 @@ import copy
 import importlib.util
 import sys
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hipgraph.torch import Report
-from tests.tools import CHECKOUT, require
+from tests.tools import CHECKOUT, TESTS_ALL, require
+
+wider = pytest.mark.skipif(not TESTS_ALL, reason="tracing is slow; set HIPGRAPH_TEST_ALL=1")
 
 
 def numbers(*shape, dtype=torch.float32, seed=0):

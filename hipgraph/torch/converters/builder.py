@@ -65,6 +65,7 @@ class Builder(Graph):
 
     def settled(self, x: Tensor, form: Form) -> Tensor:
         x = self.converted(x, form.data_type)
+        x = self.cast(x, x.data_type) if x.is_scalar else x  # some ops take only arrays
         # Else a matmul would take it for a defaulted intermediate, and might narrow it.
         self._draft.types.natural.pop(x, None)
         return self.shaped(x, form.dims)

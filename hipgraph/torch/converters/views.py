@@ -24,7 +24,7 @@ def same_elements(g: Builder, x: Tensor, *_: Any) -> Tensor:
 @converts(aten.as_strided.default)
 def as_strided(g: Builder, x: Tensor, _shape: Any, _strides: Any, _offset: Any) -> Tensor:
     source, out = form_of(g.node.args[0]), g.out
-    is_same = (source.shape, source.offset) == (out.shape, out.offset)
+    is_same = out.offset is not None and (source.shape, source.offset) == (out.shape, out.offset)
     require(is_same and layout.same_layout(out.shape, source.strides, out.strides), "it depends on the layout")
     return x
 
