@@ -53,12 +53,12 @@ def may_overlap_itself(dims: Dims, strides: Strides) -> bool:
         reach += (dim - 1) * stride
     else:
         return False
-    if math.prod(dims) > _MOST_OFFSETS_LISTED:
+    if math.prod(dims) > min(span(dims, strides), _MOST_OFFSETS_LISTED):
         return True
     offsets = np.zeros(1, np.int64)
     for stride, dim in axes:
         offsets = np.add.outer(offsets, np.arange(dim) * stride).ravel()
-    return len(np.unique(offsets)) < len(offsets)
+    return not np.diff(np.sort(offsets)).all()
 
 
 def broadcast(shapes: Sequence[Dims]) -> Dims | None:

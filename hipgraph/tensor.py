@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
-from hipgraph import habits, layout
+from hipgraph import habits, layout, limits
 from hipgraph.data_types import DataType, Number
 from hipgraph.errors import GraphError
 from hipgraph.layout import Dims, Strides
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hipgraph.graph import Graph
 
 _INT64_LIMIT = 1 << 63  # uids, dims and strides are int64 in a file
-MOST_DIMS = 24  # kernels keep one bit for each axis in a word, with a few to spare
+MOST_DIMS = limits.DIMS.most
 DEFAULT_ALIGNMENT = 16
 
 

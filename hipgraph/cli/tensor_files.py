@@ -2,10 +2,10 @@
 
 import io
 import re
-import tokenize
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from hipgraph import layout, packing
 from hipgraph.data_types import DataType, as_data_type
 from hipgraph.errors import FormatError, GraphError
-from hipgraph.format import files
+from hipgraph.format import files, kinds, records
 from hipgraph.graph import Graph
 from hipgraph.tensor import Tensor
 
@@ -40,6 +40,8 @@ _SAFETENSORS_TYPES = {
     "BOOL": DataType.BOOLEAN,
 }
 _UNNAMED_BYTE = np.dtype("V1")
+# NumPy parses the header as a Python literal, and allocates what that declares before it reads any data.
+_NPY_ERRORS = (ValueError, TypeError, LookupError, OverflowError, MemoryError, RecursionError, SyntaxError, TokenError)
 _NO_KEYS = ("", "__metadata__")  # safetensors keeps the second for itself
 
 
@@ -57,9 +59,10 @@ def keys(graph: Graph) -> dict[Tensor, str]:
 
 def read_safetensors(path: Path) -> dict[str, Mapping[str, Any]]:
     """Entries for `as_array`. They are left undecoded, since one that nothing uses may be of any type."""
+    data = _read(path, "a safetensors file", kinds.SAFETENSORS)
     try:
         # `safetensors.numpy.load` lacks the types that come from `ml_dtypes`.
-        return dict(safetensors.deserialize(files.read(path)))  # type: ignore[no-untyped-call]
+        return dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         raise FormatError(f"{str(path)!r} is not a whole safetensors file: {error}") from None
 
@@ -94,14 +97,21 @@ def as_array(entry: Mapping[str, Any]) -> NDArray[Any]:
 
 def read_npy(path: Path) -> NDArray[Any]:
     # `numpy.save` calls e5m2 a float of one byte, which NumPy then refuses to read.
-    data = re.sub(rb"(?s)\A(.{10,12}\{'descr': '[<|])f1'", rb"\1V1'", files.read(path), count=1)
+    data = re.sub(rb"(?s)\A(.{10,12}\{'descr': '[<|])f1'", rb"\1V1'", _read(path, "a .npy file", kinds.NPY), count=1)
     try:
         array: NDArray[Any] = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-    except (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
+    except _NPY_ERRORS as error:
         raise FormatError(f"{str(path)!r} is not a whole .npy file of numbers: {error}") from None
     if array.dtype == np.dtype("V2"):  # what `numpy.save` makes of bfloat16
         return array.view(DataType.BFLOAT16.numpy)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def _read(path: Path, wanted: str, kind: str) -> bytes:
+    data = files.read(path, any_size=True)
+    with records.loading(repr(str(path))):
+        kinds.refuse_others(data, wanted, own=kind)
+    return data
 
 
 def write_safetensors(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:

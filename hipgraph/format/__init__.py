@@ -6,8 +6,9 @@ Either form is read into a record of the schema's fields, and one conversion che
 import os
 from pathlib import Path
 
-from hipgraph.errors import FormatError, GraphError
-from hipgraph.format import binary_writer, files, forms, json_writer, records
+from hipgraph import limits
+from hipgraph.errors import FormatError
+from hipgraph.format import binary_writer, files, forms, json_text, json_writer, records
 from hipgraph.format.schema import GRAPH
 from hipgraph.program import Program
 
@@ -16,7 +17,7 @@ __all__ = ["deserialize", "is_json", "load", "save", "serialize"]
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:
     path = files.as_path(path)
-    files.write(path, json_writer.write(records.of_program(program)) if is_json(path) else serialize(program))
+    files.write(path, _encoded(program, repr(str(path)), as_json=is_json(path)))
 
 
 def is_json(path: Path) -> bool:
@@ -30,7 +31,7 @@ def load(path: str | os.PathLike[str]) -> Program:
 
 
 def serialize(program: Program) -> bytes:
-    return binary_writer.write(records.of_program(program), GRAPH)
+    return _encoded(program, "the graph", as_json=False)
 
 
 def deserialize(data: bytes | bytearray | memoryview | str) -> Program:
@@ -41,8 +42,17 @@ def deserialize(data: bytes | bytearray | memoryview | str) -> Program:
     return _program_in(bytes(data), "the graph")
 
 
+def _encoded(program: Program, target: str, *, as_json: bool) -> bytes:
+    """Refuses whatever the readers would."""
+    with records.blaming(f"cannot save {target}"):
+        graph = records.of_program(program)
+        data = json_writer.write(graph) if as_json else binary_writer.write(graph, GRAPH)
+        limits.FILE_BYTES.check(len(data))
+        if as_json:
+            json_text.check_limits(data)
+        return data
+
+
 def _program_in(data: bytes, source: str) -> Program:
-    try:
+    with records.loading(source):
         return records.as_program(forms.read(data))
-    except (FormatError, GraphError) as error:
-        raise FormatError(f"cannot load {source}: {error}") from None

@@ -45,7 +45,7 @@ def pack(node: Node) -> Variant:
         custom_op_id=_OUR_PREFIX + op.kind,
         input_tensor_uids=tuple(tensor.uid for tensor in node.operands),
         output_tensor_uids=tuple(node.outputs[port].uid for port in op.output_ports),
-        data=tuple(binary_writer.write(record, table)),
+        data=binary_writer.write(record, table),
     )
     return Variant(_CUSTOM, custom)
 
@@ -72,7 +72,7 @@ def _unpack_custom(record: Record) -> Application:
         raise FormatError(f"this version cannot run the custom op {op_id!r}; it has {', '.join(_CUSTOM_OPS)}")
     op_class, inputs = _CUSTOM_OPS[op_id], record["input_tensor_uids"]
     return Application(
-        _op(op_class, binary_reader.read(bytes(record["data"]), schema.table(op_class.table))),
+        _op(op_class, binary_reader.read(record["data"], schema.table(op_class.table))),
         _by_port(op_class.input_ports_for(len(inputs)), inputs, f"inputs of {op_id}"),
         _by_port(op_class.output_ports, record["output_tensor_uids"], f"outputs of {op_id}"),
     )

@@ -3,6 +3,7 @@
 import struct
 from typing import Any
 
+from hipgraph import limits
 from hipgraph.errors import FormatError
 from hipgraph.format.schema import (
     SCALARS,
@@ -17,11 +18,10 @@ from hipgraph.format.schema import (
     Union,
     Variant,
     Vector,
+    check_length,
 )
 
 _UBYTE, _USHORT, _INT, _UINT = (SCALARS[name] for name in ("ubyte", "ushort", "int", "uint"))
-# Offsets may share their targets, so a small buffer could stand for an enormous record.
-_MOST_GROWTH = 16
 _SPARE_BYTES = 1 << 16
 
 
@@ -35,7 +35,9 @@ class _Reader:
 
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self._allowance = _MOST_GROWTH * len(data) + _SPARE_BYTES
+        self._allowance = min(limits.MOST_GROWTH * len(data) + _SPARE_BYTES, limits.DECODED_BYTES.most)
+        self._decoded_bytes = self._list_entries = 0
+        self._vtables: dict[int, dict[int, int]] = {}
 
     def value(self, type_: Type | Array, at: int, path: str) -> Any:
         match type_:
@@ -49,7 +51,7 @@ class _Reader:
             case String():
                 return self._string(self._follow(at, path), path)
             case Vector():
-                return self._vector(type_.element, self._follow(at, path), path)
+                return self._vector(type_, self._follow(at, path), path)
             case Array():
                 return self._scalars(type_.element, at, type_.length, path)
             case Struct():
@@ -59,12 +61,8 @@ class _Reader:
         raise TypeError(f"{path}: a union can only be a table's field")
 
     def _table(self, table: Table, at: int, path: str) -> Record:
-        vtable = at - self._scalar(_INT, at, path)
-        vtable_size = self._scalar(_USHORT, vtable, path)
-        if vtable_size < 4 or vtable_size % 2:
-            raise _damaged(path, f"has a vtable of {vtable_size} bytes")
-        offsets = self._scalars(_USHORT, vtable + 4, vtable_size // 2 - 2, path)
-        positions = {slot: at + offset for slot, offset in enumerate(offsets) if offset}
+        offsets = self._vtable(at - self._scalar(_INT, at, path), path)
+        positions = {slot: at + offset for slot, offset in offsets.items()}
         if (last := max(positions, default=-1)) >= table.slot_count:
             raise FormatError(f"{path} sets slot {last} of {table.name}, a field that this version does not know")
 
@@ -76,6 +74,17 @@ class _Reader:
             elif field.slot in positions:
                 record[name] = self.value(field.type, positions[field.slot], f"{path}.{name}")
         return record
+
+    def _vtable(self, at: int, path: str) -> dict[int, int]:
+        """The offset of each field that is set, by slot. Tables share vtables, so each is decoded once."""
+        if at not in self._vtables:
+            size = self._scalar(_USHORT, at, path)
+            if size < 4 or size % 2:
+                raise _damaged(path, f"has a vtable of {size} bytes")
+            offsets = self._scalars(_USHORT, at + 4, size // 2 - 2, path)
+            limits.SETTING_ENTRIES.check(len(offsets), f"the vtable of {path}")
+            self._vtables[at] = {slot: offset for slot, offset in enumerate(offsets) if offset}
+        return self._vtables[at]
 
     def _variant(self, union: Union, tag_at: int | None, at: int | None, path: str) -> Variant | None:
         tag = 0 if tag_at is None else self._scalar(_UBYTE, tag_at, path)
@@ -91,18 +100,24 @@ class _Reader:
         return Variant(member.name, self.value(member, at, path))
 
     def _struct(self, type_: Struct, at: int, path: str) -> Record:
-        self._claim(at, type_.size, type_.alignment, path)
+        self._check_place(at, type_.size, type_.alignment, path)
         record = {}
         for name, field in type_.fields.items():
             record[name] = self.value(field, at, path)
             at += field.size
         return record
 
-    def _vector(self, element: Scalar | Table, at: int, path: str) -> tuple[Any, ...]:
-        count = self._scalar(_UINT, at, path)
+    def _vector(self, vector: Vector, at: int, path: str) -> tuple[Any, ...] | bytes:
+        element, count = vector.element, self._scalar(_UINT, at, path)
+        self._check_place(at + 4, count * (element if isinstance(element, Scalar) else _UINT).size, 1, path)
+        check_length(count, path)
+        if vector.holds_bytes:
+            self._claim(at + 4, count, 1, path)
+            return self._data[at + 4 : at + 4 + count]
         if isinstance(element, Scalar):
+            self._list_entries += count
+            limits.LIST_ENTRIES.check(self._list_entries)
             return self._scalars(element, at + 4, count, path)
-        self._claim(at + 4, 4 * count, 4, path)
         return tuple(self.value(element, at + 4 + 4 * index, f"{path}[{index}]") for index in range(count))
 
     def _string(self, at: int, path: str) -> str:
@@ -131,15 +146,20 @@ class _Reader:
         return struct.unpack_from(f"<{count}{type_.code}", self._data, at)
 
     def _claim(self, at: int, size: int, alignment: int, path: str) -> None:
+        """Bytes count each time that they are decoded, so without sharing they add up to less than the buffer."""
+        self._check_place(at, size, alignment, path)
+        self._decoded_bytes += size
+        if self._decoded_bytes > self._allowance:
+            limits.DECODED_BYTES.check(self._decoded_bytes)
+            raise FormatError(
+                f"it shares its parts so often that it decodes to over the limit of {limits.MOST_GROWTH} times its size"
+            )
+
+    def _check_place(self, at: int, size: int, alignment: int, path: str) -> None:
         if at < 0 or at + size > len(self._data):
             raise _damaged(path, f"lies at bytes {at} to {at + size}, outside the {len(self._data)} that there are")
         if at % alignment:
             raise _damaged(path, f"lies at byte {at}, which is not a multiple of {alignment}")
-        self._allowance -= size
-        if self._allowance < 0:
-            raise FormatError(
-                f"the buffer shares its parts so often that it decodes to over {_MOST_GROWTH} times its size"
-            )
 
 
 def _damaged(path: str, problem: str) -> FormatError:

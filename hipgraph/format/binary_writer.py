@@ -61,6 +61,8 @@ def _target(builder: Builder, type_: Type, value: Any) -> int:
     match type_:
         case String():
             return int(builder.CreateString(value))
+        case Vector(holds_bytes=True):
+            return int(builder.CreateByteVector(bytes(value)))
         case Vector():
             return _vector(builder, type_.element, value)
         case Union():

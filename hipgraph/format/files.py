@@ -1,11 +1,17 @@
 """Reading a file, and replacing one so that it is never seen half written."""
 
+import io
 import os
 import secrets
-import shutil
+import stat
 from pathlib import Path
+from typing import BinaryIO
 
+from hipgraph import limits
 from hipgraph.errors import FormatError
+from hipgraph.format import kinds
+
+_CHUNK_BYTES = 1 << 20
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
@@ -15,11 +21,28 @@ def as_path(path: str | os.PathLike[str]) -> Path:
         raise FormatError(f"expected the path of a file, got {type(path).__name__}") from None
 
 
-def read(path: Path) -> bytes:
+def read(path: Path, *, any_size: bool = False) -> bytes:
+    """`any_size` is for files of tensors. A pipe or a device always has a limit, since it might never end."""
     try:
-        return path.read_bytes()
-    except (OSError, ValueError) as error:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                return _read_stream(file)
+            if not any_size and status.st_size > limits.FILE_BYTES.most:
+                kinds.refuse_others(file.read(kinds.HEAD_BYTES), "a graph")
+                limits.FILE_BYTES.check(status.st_size)
+            return file.read()
+    except (OSError, ValueError, FormatError) as error:
         raise _failure("read", path, error) from None
+    except MemoryError:
+        raise FormatError(f"cannot read {str(path)!r}: it is larger than this process's limit of memory") from None
+
+
+def _read_stream(stream: BinaryIO) -> bytes:
+    data = io.BytesIO()
+    while data.write(stream.read(_CHUNK_BYTES)):
+        limits.STREAM_BYTES.check(data.tell())
+    return data.getvalue()
 
 
 def exists(path: Path) -> bool:
@@ -48,15 +71,30 @@ def write(path: Path, data: bytes) -> None:
 def _replace(target: Path, data: bytes) -> None:
     temporary = target.with_name(f".hipgraph-{secrets.token_hex(8)}.tmp")
     try:
-        with temporary.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, temporary)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            _write_then_name(temporary, data, target)
+        except (AttributeError, OSError):  # only Linux can, and only on some file systems
+            with temporary.open("xb") as file:
+                _fill(file, data, target)
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _write_then_name(path: Path, data: bytes, replaced: Path) -> None:
+    """A process that is killed while it writes a file with no name leaves nothing behind."""
+    with os.fdopen(os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb") as file:
+        _fill(file, data, replaced)
+        # The path is absolute, so src_dir_fd is unused. Without one, Python would not follow the link.
+        os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
+
+
+def _fill(file: BinaryIO, data: bytes, replaced: Path) -> None:
+    if replaced.exists():
+        os.fchmod(file.fileno(), stat.S_IMODE(replaced.stat().st_mode))
+    file.write(data)
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _failure(action: str, path: Path, error: Exception) -> FormatError:

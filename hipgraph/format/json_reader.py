@@ -4,6 +4,7 @@ hipDNN ignores a key or an enum name that it does not know. Here either is an er
 """
 
 import difflib
+import functools
 import json
 import reprlib
 import struct
@@ -13,6 +14,7 @@ from typing import Any
 
 from hipgraph.data_types import DataType, round_number
 from hipgraph.errors import FormatError
+from hipgraph.format import json_text
 from hipgraph.format.json_rules import GROUPS, NODE_RULES, OLD_GRAPH_NAMES, lists, spelling
 from hipgraph.format.schema import (
     GRAPH,
@@ -31,11 +33,13 @@ from hipgraph.format.schema import (
     Union,
     Variant,
     Vector,
+    check_length,
 )
 
 _FLOAT_TYPES = {"float": DataType.FLOAT, "double": DataType.DOUBLE}
 _LARGEST_EXACT_FLOAT = 2**53
-_TOO_DEEP = "the JSON is nested far deeper than any graph"
+_NOT_FINITE = ("inf", "-inf", "nan", "infinity", "-infinity")
+_MOST_SHOWN = 100
 
 
 def read(data: bytes) -> Record:
@@ -43,20 +47,17 @@ def read(data: bytes) -> Record:
 
 
 def of_document(document: Any) -> Record:
-    try:
-        given = _merged(_entries(document, "graph"), "graph", OLD_GRAPH_NAMES)
-        return _table(GRAPH, given, "graph", required=("tensors", "nodes"))
-    except RecursionError:
-        raise FormatError(_TOO_DEEP) from None
+    given = _merged(_entries(document, "graph"), "graph", OLD_GRAPH_NAMES)
+    return _table(GRAPH, given, "graph", required=("tensors", "nodes"))
 
 
 def parse(data: bytes, *, problem: str) -> Any:
     try:
-        return json.loads(data, object_pairs_hook=lambda pairs: _merged(pairs, "an object"))
+        return json.loads(json_text.decoded(data), object_pairs_hook=lambda pairs: _merged(pairs, "an object"))
+    except UnicodeDecodeError as error:
+        raise FormatError(f"{problem}: byte {error.start} is not {error.encoding}; save text as UTF-8") from None
     except ValueError as error:
         raise FormatError(f"{problem}: {error}") from None
-    except RecursionError:
-        raise FormatError(_TOO_DEEP) from None
 
 
 def as_object(value: Any, path: str) -> dict[str, Any]:
@@ -88,7 +89,8 @@ def _node(entry: Any, path: str) -> Record:
     # Older files put a field in another group than today's, or in two.
     grouped = [pair for group in GROUPS for pair in _entries(given.pop(group, {}), f"{path}.{group}")]
     node = _table(NODE, {name: given.pop(name) for name in NODE.fields if name in given}, path, required=())
-    given = _merged([*given.items(), *grouped], path, rules.old_names)
+    pairs = [(key, _in_one_case(table, key, value)) for key, value in (*given.items(), *grouped)]
+    given = _merged(pairs, path, rules.old_names)
 
     for name, field in table.fields.items():
         value = given.get(name)
@@ -101,6 +103,13 @@ def _node(entry: Any, path: str) -> Record:
         name for name, field in table.fields.items() if field.default is not None and not lists(omissible, name)
     ]
     return node | {"attributes": Variant(table.name, _table(table, given, path, required))}
+
+
+def _in_one_case(table: Table, key: str, value: Any) -> Any:
+    """So that an enum which a node gives twice, as "add" and "ADD", has one value."""
+    type_ = table.fields[key].type if key in table.fields else None
+    is_name = isinstance(type_, Enum) and isinstance(value, str)
+    return _members_by_spelling(type_).get(value.upper(), value) if is_name else value
 
 
 def _table(table: Table, given: Mapping[str, Any], path: str, required: Iterable[str]) -> Record:
@@ -131,8 +140,9 @@ def _value(type_: Type | Array, value: Any, path: str) -> Any:
         case String():
             return _string(value, path)
         case Vector():
-            items = enumerate(as_list(value, path))
-            return tuple(_value(type_.element, item, f"{path}[{index}]") for index, item in items)
+            check_length(len(as_list(value, path)), path)
+            items = (_value(type_.element, item, f"{path}[{index}]") for index, item in enumerate(value))
+            return bytes(items) if type_.holds_bytes else tuple(items)
         case Struct(name="Uuid"):
             return _uuid(value, path)
         case Struct():
@@ -152,7 +162,7 @@ def _scalar(type_: Scalar, value: Any, path: str) -> bool | int | float:
             raise _expected("true or false", value, path)
         return value
     if type_.name in _FLOAT_TYPES:
-        number = float(value) if value in ("inf", "-inf", "nan") else value
+        number = float(value) if isinstance(value, str) and value.lower() in _NOT_FINITE else value
         if type(number) not in (int, float):
             raise _expected('a number, "inf", "-inf" or "nan"', value, path)
         return round_number(number, _FLOAT_TYPES[type_.name])
@@ -170,10 +180,14 @@ def _scalar(type_: Scalar, value: Any, path: str) -> bool | int | float:
 def _enum(enum: Enum, value: Any, path: str) -> str:
     if not isinstance(value, str):
         raise _expected(f"the name of a {enum.name}", value, path)
-    for member in enum.members:
-        if value.upper() in (member, spelling(enum, member).upper()):
-            return member
+    if member := _members_by_spelling(enum).get(value.upper()):
+        return member
     raise _unknown(f"{path} is", value, f"a {enum.name}", [spelling(enum, member) for member in enum.members])
+
+
+@functools.cache
+def _members_by_spelling(enum: Enum) -> dict[str, str]:
+    return {name: member for member in enum.members for name in (member, spelling(enum, member).upper())}
 
 
 def _member(union: Union, name: Any, path: str) -> Table | Struct:
@@ -214,7 +228,9 @@ def _merged(pairs: Iterable[tuple[str, Any]], path: str, old_names: Mapping[str,
     for key, value in pairs:
         name = old_names.get(key, key)
         if not name.startswith("_") and merged.setdefault(name, value) is not value and merged[name] != value:
-            raise FormatError(f"{path} gives {name!r} two values, {_shown(merged[name])} and {_shown(value)}")
+            raise FormatError(
+                f"{path} gives {name[:_MOST_SHOWN]!r} two values, {_shown(merged[name])} and {_shown(value)}"
+            )
     return merged
 
 
@@ -223,9 +239,9 @@ def _expected(wanted: str, value: Any, path: str) -> FormatError:
 
 
 def _unknown(subject: str, name: str, kind: str, known: Collection[str]) -> FormatError:
-    close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+    close = difflib.get_close_matches(name[:_MOST_SHOWN], known, n=1, cutoff=0.8)
     fix = f"; did you mean {close[0]!r}?" if close else ""
-    return FormatError(f"{subject} {name[:100]!r}, which is not {kind} that this version knows{fix}")
+    return FormatError(f"{subject} {name[:_MOST_SHOWN]!r}, which is not {kind} that this version knows{fix}")
 
 
 def _shown(value: Any) -> str:

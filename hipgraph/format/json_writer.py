@@ -8,6 +8,8 @@ from typing import Any
 from hipgraph.format.json_rules import NODE_RULES, lists, spelling
 from hipgraph.format.schema import GRAPH, NODE, NODE_ATTRIBUTES, TENSOR, Enum, Record, Table, Type
 
+_one_line = json.JSONEncoder(sort_keys=True, allow_nan=False).encode
+
 
 def write(graph: Record) -> bytes:
     document = _set_fields(GRAPH, graph)
@@ -15,7 +17,15 @@ def write(graph: Record) -> bytes:
     document["nodes"] = [_node(node) for node in graph["nodes"]]
     if graph["id"]:
         document["id"] = str(uuid.UUID(bytes=bytes(graph["id"]["bytes"])))
-    return json.dumps(document, indent=2, sort_keys=True, allow_nan=False).encode() + b"\n"
+    entries = [f"  {_one_line(key)}: {_top_level(value)}" for key, value in sorted(document.items())]
+    return ("{\n" + ",\n".join(entries) + "\n}\n").encode()
+
+
+def _top_level(value: Any) -> str:
+    """A line for each tensor or node suits grep and diff, and keeps a large graph small."""
+    if not isinstance(value, list):
+        return _one_line(value)
+    return "[" + ",".join(f"\n    {_one_line(item)}" for item in value) + "\n  ]"
 
 
 def _tensor(tensor: Record) -> dict[str, Any]:
@@ -47,7 +57,7 @@ def _set_fields(table: Table, record: Record) -> dict[str, Any]:
 def _value(type_: Type, value: Any, *, is_numbered: bool = False) -> Any:
     if isinstance(type_, Enum):
         return type_.members.index(value) if is_numbered else spelling(type_, value)
-    return _finite_or_named(value)
+    return list(value) if isinstance(value, bytes) else _finite_or_named(value)
 
 
 def _finite_or_named(value: Any) -> Any:

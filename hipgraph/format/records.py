@@ -1,15 +1,17 @@
 """Between a program and the record of a graph. Whatever a record sets and a program cannot hold is refused."""
 
+import traceback
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
+from hipgraph import limits
 from hipgraph.data_types import DataType
 from hipgraph.errors import FormatError, GraphError
 from hipgraph.format import attributes, constants
-from hipgraph.format.schema import GRAPH, NODE, TENSOR, Record
+from hipgraph.format.schema import GRAPH, NODE, TENSOR, Record, check_length
 from hipgraph.ops import Node
 from hipgraph.ops.attention_scores import AttentionOp
 from hipgraph.program import Header, Program
@@ -22,8 +24,10 @@ _NEWEST_API_VERSION = (1, 4, 0)
 
 
 def of_program(program: Program) -> Record:
+    limits.NODES.check(len(program.nodes))
+    limits.TENSORS.check(len(program.tensors))
     header = program.header
-    return GRAPH.record(
+    graph = GRAPH.record(
         name=header.name,
         **{name: data_type.name for name in _DEFAULT_TYPES if (data_type := getattr(header, name))},
         tensors=tuple(map(_tensor_record, program.tensors)),
@@ -32,6 +36,17 @@ def of_program(program: Program) -> Record:
         min_required_engine_api_version=dict(zip(_VERSION_PARTS, max(map(_api_version, program.tensors)), strict=True)),
         id=header.id and {"bytes": tuple(header.id.bytes)},
     )
+    _check_lists(graph)
+    return graph
+
+
+def _check_lists(graph: Record) -> None:
+    """What is saved must load again."""
+    parts = (*graph["tensors"], *(node["attributes"].record for node in graph["nodes"]))
+    lists = [(name, len(value)) for part in parts for name, value in part.items() if type(value) is tuple]
+    for name, length in set(lists):
+        check_length(length, name)
+    limits.LIST_ENTRIES.check(sum(length for _, length in lists))
 
 
 def _tensor_record(tensor: Tensor) -> Record:
@@ -164,3 +179,14 @@ def blaming(place: str) -> Iterator[None]:
         yield
     except (FormatError, GraphError) as error:
         raise FormatError(f"{place}: {error}") from None
+
+
+@contextmanager
+def loading(source: str) -> Iterator[None]:
+    """A file within the limits may still need more memory than a process is allowed."""
+    with blaming(f"cannot load {source}"):
+        try:
+            yield
+        except MemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # which hold all that was decoded
+            raise FormatError("it decodes to more than this process's limit of memory") from None

@@ -1,7 +1,8 @@
 """The types of fbs/, from their description in schema.json.
 
 Both file forms are read into and written from a *record*: a dict with every field of a table. An enum is its
-member's name, an unset optional field or struct is None, and a union is a `Variant` or None.
+member's name, an unset optional field or struct is None, and a union is a `Variant` or None. A vector is a tuple,
+or `bytes` if that is what it holds.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any, NamedTuple, TypeAlias
+
+from hipgraph import limits
 
 Record: TypeAlias = dict[str, Any]
 
@@ -53,6 +56,10 @@ class Enum:
 @dataclass(frozen=True)
 class Vector:
     element: Scalar | Table
+
+    @property
+    def holds_bytes(self) -> bool:
+        return self.element.name == "ubyte"
 
 
 @dataclass(frozen=True)
@@ -158,8 +165,23 @@ def _default(type_: Type, declared: Any) -> Any:
         case String():
             return ""
         case Vector():
-            return ()
+            return b"" if type_.holds_bytes else ()
     return None
+
+
+def check_length(count: int, path: str) -> None:
+    """Of the vector at `path`, which ends in the name of its field."""
+    match path.rpartition(".")[2]:
+        case "nodes":
+            limits.NODES.check(count)
+        case "tensors" | "input_tensor_uids":
+            limits.TENSORS.check(count, path)
+        case "data":
+            limits.PAYLOAD_BYTES.check(count, path)
+        case "graph_blob" | "plan_blob":
+            limits.FILE_BYTES.check(count, path)
+        case _:
+            limits.SETTING_ENTRIES.check(count, path)
 
 
 GRAPH = table("Graph")

@@ -50,7 +50,7 @@ def example(type_, number):
         case schema.String():
             return "text"
         case schema.Vector():
-            return (number, 1)
+            return bytes([number, 1]) if type_.holds_bytes else (number, 1)
     return {"bool": True, "float": number / 4}.get(type_.name, number)
 
 

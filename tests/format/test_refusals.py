@@ -156,7 +156,7 @@ def npy_file():
         (b"\x08\x08\x12\x07pytorch\x1a\x052.1.0", "ONNX"),
         (npy_file(), "NumPy array"),
         (safetensors.numpy.save({"x": np.zeros(2)}), "safetensors"),
-        (b"<!DOCTYPE html>", "neither a FlatBuffer nor valid JSON"),
+        (b"graph = 1", "neither a FlatBuffer nor valid JSON"),
         (b'{"name": "a",\n}', "line 2 column 1"),
         (b'{"name": "a", "name": "b"}', "gives 'name' two values"),
         (b"[1]", "graph must be an object"),

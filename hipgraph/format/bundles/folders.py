@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from hipgraph import format
+from hipgraph import format, limits
 from hipgraph.errors import FormatError
-from hipgraph.format import files, json_reader, records
+from hipgraph.format import files, json_reader, kinds, records
 from hipgraph.format.bundles import templates
 from hipgraph.format.json_reader import as_list, as_object
 from hipgraph.program import Program
@@ -64,13 +64,9 @@ class SweepCase(Case):
     entry: Mapping[str, Any]
 
     def load(self) -> Program:
-        with records.blaming(f"cannot load case {self.id!r}"):
+        with records.loading(f"case {self.id!r}"):
             _check_version(as_object(self.entry.get("metadata", {}), "its metadata"), "format_version", "its metadata")
-            try:
-                graph = templates.graph_of(self.template, self.entry)
-            except RecursionError:
-                raise FormatError("the template is nested far deeper than any graph") from None
-            return records.as_program(json_reader.of_document(graph))
+            return records.as_program(json_reader.of_document(templates.graph_of(self.template, self.entry)))
 
     def data_path(self, name: str) -> Path:
         if self.entry.get("golden") is None:
@@ -111,7 +107,9 @@ def _sweep_cases(folder: Path, sweeps: list[Path]) -> list[Case]:
         sweep = _document(path)
         with records.blaming(f"cannot load {str(path)!r}"):
             _check_version(sweep, "version", "it")
-            for index, item in enumerate(as_list(sweep.get("cases"), "its cases")):
+            items = as_list(sweep.get("cases"), "its cases")
+            limits.SWEEP_CASES.check(len(cases) + len(items))
+            for index, item in enumerate(items):
                 entry = as_object(item, f"cases[{index}]")
                 if not isinstance(entry.get("id"), str) or not entry["id"]:
                     raise FormatError(f"cases[{index}] needs a string as its id")
@@ -124,7 +122,8 @@ def _sweep_cases(folder: Path, sweeps: list[Path]) -> list[Case]:
 
 def _document(path: Path) -> dict[str, Any]:
     data = files.read(path)
-    with records.blaming(f"cannot load {str(path)!r}"):
+    with records.loading(repr(str(path))):
+        kinds.refuse_others(data, "JSON")
         return as_object(json_reader.parse(data, problem="it is not valid JSON"), "it")
 
 

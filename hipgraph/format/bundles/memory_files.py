@@ -1,6 +1,5 @@
 """A bundle's `.bin` files. Each is a tensor's memory and nothing else, laid out by its strides."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +9,15 @@ from numpy.typing import NDArray
 from hipgraph import packing
 from hipgraph.data_types import DataType
 from hipgraph.errors import FormatError
-from hipgraph.format import files
+from hipgraph.format import files, kinds
 from hipgraph.tensor import Tensor
-
-_POINTERS = {
-    rb"version https://git-lfs": "a Git LFS pointer, not the tensor itself; fetch that with `git lfs pull`",
-    rb"(md5: \w+\s+)?outs:\s+- ": "a DVC pointer, not the tensor itself; fetch that with `dvc pull`",
-}
 
 
 def read(path: Path, tensor: Tensor) -> NDArray[Any]:
-    data, dtype = files.read(path), tensor.data_type.numpy
-    for signature, problem in _POINTERS.items():
-        if re.match(signature, data):
-            raise FormatError(f"{str(path)!r} is {problem}")
-    size = packing.byte_count(tensor)
+    data, dtype, size = files.read(path, any_size=True), tensor.data_type.numpy, packing.byte_count(tensor)
+    # A tensor's bytes may look like anything else, but not like a pointer's text.
+    if (kind := kinds.kind_of(data)) in (kinds.LFS_POINTER, kinds.DVC_POINTER):
+        raise FormatError(f"{str(path)!r} is {kind}")
     if tensor.ragged and data and len(data) % dtype.itemsize == 0:
         data = data.ljust(size, b"\0")  # its sequences need not fill it
     if len(data) != size:
