@@ -1,6 +1,7 @@
 """NVIDIA GPUs, through the CUDA driver. They use the primary context, as PyTorch and CuPy do."""
 
 import ctypes
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from hipgraph_hip.target import Target
 
 _MOST_NAME_BYTES = 256
 _MOST_BLOCKS = (1 << 31) - 1
+_MOST_STREAMS = 16
 _PLACEHOLDER_ADDRESS = 1 << 40
 _SWIZZLED_LINE_BYTES = 128
 
@@ -83,15 +85,28 @@ class NvidiaGpu(Gpu):
 
     def load(self, binary: bytes, entry: str, geometry: Geometry) -> Enqueue:
         driver, context = self._driver, int(self._context)
-        blocks, threads, shared_memory = geometry
+        blocks, _, shared_memory = geometry
         if blocks > _MOST_BLOCKS:
             raise BackendError(f"{entry} needs {blocks:,} blocks, and one launch can have {_MOST_BLOCKS:,}")
         function = self._function(binary, entry, shared_memory)
-        launch, current_context, doing = driver.cuLaunchKernel, driver.cuCtxGetCurrent, f"launch {entry}"
+        launch, current_context, doing = driver.cuLaunchKernelEx, driver.cuCtxGetCurrent, f"launch {entry}"
+
+        @functools.lru_cache(_MOST_STREAMS)
+        def configuration(stream: int) -> Any:
+            config = driver.CUlaunchConfig()
+            config.gridDimX, config.blockDimX, config.sharedMemBytes = geometry
+            config.hStream = stream
+            config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+            if self.target.compute_capability >= 90:  # See `await_earlier_kernels`.
+                early = driver.CUlaunchAttribute()
+                early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+                early.value.programmaticStreamSerializationAllowed = 1
+                config.attrs, config.numAttrs = [early], 1
+            return config
 
         def enqueue(parameters: int, stream: int) -> None:
             if int(current_context()[1]) == context:
-                _checked(launch(function, blocks, 1, 1, threads, 1, 1, shared_memory, stream, parameters, 0), doing)
+                _checked(launch(configuration(stream), function, parameters, 0), doing)
             else:
                 with self._current():
                     enqueue(parameters, stream)
