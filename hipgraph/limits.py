@@ -16,6 +16,11 @@ class Limit(NamedTuple):
 
 DIMS = Limit(24, "dims in a tensor")  # kernels keep one bit for each axis in a word, with a few to spare
 
+# No tensor holds a pooling window, so a tiny graph could ask for 2^93 taps of padding.
+WINDOW_TAPS = 4096
+WINDOW_TAPS_PER_ELEMENT = 32
+"""Of one channel of x. A window may have the greater of the two."""
+
 # These hold for saving and loading alike. A larger graph can still be built and run.
 FILE_BYTES = Limit(256 << 20, "bytes in a graph's file")
 NODES = Limit(250_000, "nodes in a file")

@@ -5,11 +5,10 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from hipgraph.data_types import DataType
-from hipgraph.layout import Dims
 from hipgraph.ops import Convolution, Node
+from hipgraph_numpy import padding
 from hipgraph_numpy.conversion import Array, convert
 from hipgraph_numpy.matmul import matmul
 
@@ -39,9 +38,7 @@ class Geometry:
         return oriented.reshape(1, self._groups, -1, self._depth)
 
     def windows(self, x: Array) -> Array:
-        op = self._op
-        padded = np.pad(x, [(0, 0), (0, 0), *zip(op.pre_padding, op.post_padding, strict=True)])
-        return sliding_windows(padded, self._filter_dims[2:], op.stride, op.dilation)
+        return padding.windows(x, padding.padded_axes(self._op, x.shape, self._filter_dims[2:], self._op.dilation))
 
     def pieces(self) -> Iterator[tuple[slice, slice, slice]]:
         """Indices of y: some whole samples, or some rows of one."""
@@ -55,10 +52,3 @@ class Geometry:
         rank, part = len(self._result_dims), windows[piece]
         taps_first = part.transpose(0, 1, *range(rank, part.ndim), *range(2, rank))
         return taps_first.reshape(len(part), self._groups, self._depth, -1)
-
-
-def sliding_windows(padded: Array, taps: Dims, stride: tuple[int, ...], dilation: tuple[int, ...]) -> Array:
-    """A view of [N, C, positions..., taps...]."""
-    extents = tuple((count - 1) * step + 1 for count, step in zip(taps, dilation, strict=True))
-    dense = sliding_window_view(padded, extents, tuple(range(2, padded.ndim)))
-    return dense[tuple(slice(None, None, step) for step in (1, 1, *stride, *dilation))]

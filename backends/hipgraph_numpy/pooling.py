@@ -10,6 +10,7 @@ from hipgraph.layout import Dims
 from hipgraph.ops import Node, Pooling
 from hipgraph.ops.pooling import ResampleMode, Resampling
 from hipgraph_numpy.conversion import Array, convert
+from hipgraph_numpy.padding import padded, padded_axis
 
 NO_POSITION = -1
 
@@ -72,9 +73,6 @@ def _reduced(op: Resampling, x: Array, combine: np.ufunc, fill: float) -> Array:
 
 def _taps(op: Resampling, x: Array, axis: int, fill: float) -> Iterator[Array]:
     """For each tap of the window along one spatial axis, what it meets at every position."""
-    before, after, taps, leading = op.pre_padding[axis], op.post_padding[axis], op.window[axis], 2 + axis
-    if before or after:
-        widths = [(before, after) if each == leading else (0, 0) for each in range(x.ndim)]
-        x = np.pad(x, widths, constant_values=np.array(fill, x.dtype))
-    reach = x.shape[leading] - taps + 1
-    return (x[(*[slice(None)] * leading, slice(tap, tap + reach, op.stride[axis]))] for tap in range(taps))
+    along = padded_axis(op, axis, x.shape[2 + axis], op.window[axis])
+    x = padded(x, [along], fill)
+    return (x[(*[slice(None)] * along.axis, along.met_by(tap))] for tap in range(along.taps))

@@ -11,40 +11,31 @@ from hipgraph.ops import ConvolutionBackward, Node, PoolingBackward
 from hipgraph.ops.windows import Sliding
 from hipgraph_numpy.conversion import Array, convert
 from hipgraph_numpy.matmul import matmul
+from hipgraph_numpy.padding import padded, padded_axes, unpadded
 from hipgraph_numpy.pooling import divisors, positions
 
 
 class Taps:
     """The taps of a window that slides over an x of `dims`, in row-major order."""
 
-    def __init__(self, op: Sliding, dims: Dims, taps: Dims, dilation: Dims, y_dims: Dims) -> None:
-        self._widths = [(0, 0), (0, 0), *zip(op.pre_padding, op.post_padding, strict=True)]
-        self._dims = dims
+    def __init__(self, op: Sliding, dims: Dims, taps: Dims, dilation: Dims | None = None) -> None:
+        self._dims, self._axes = dims, padded_axes(op, dims, taps, dilation)
         self._slices = [
-            (
-                slice(None),
-                slice(None),
-                *(
-                    slice(at * step, at * step + count * stride, stride)
-                    for at, step, count, stride in zip(tap, dilation, y_dims[2:], op.stride, strict=True)
-                ),
-            )
+            (slice(None), slice(None), *(axis.met_by(at) for axis, at in zip(self._axes, tap, strict=True)))
             for tap in np.ndindex(taps)
         ]
 
     def met(self, x: Array) -> Iterator[Array]:
         """For each tap, what it meets at every position. Padding is 0."""
-        padded = np.pad(x, self._widths)
-        return (padded[index] for index in self._slices)
+        x = padded(x, self._axes)
+        return (x[index] for index in self._slices)
 
     def added(self, terms: Iterable[Array], dtype: np.dtype[np.generic]) -> Array:
         """The transpose of `met`: each tap's terms are added to the elements that it meets."""
-        padded = np.pad(np.zeros(self._dims, dtype), self._widths)
+        sums = padded(np.zeros(self._dims, dtype), self._axes)
         for index, term in zip(self._slices, terms, strict=True):
-            padded[index] += term
-        return padded[
-            tuple(slice(start, start + dim) for (start, _), dim in zip(self._widths, self._dims, strict=True))
-        ]
+            sums[index] += term
+        return unpadded(sums, self._axes)
 
 
 class Convolved:
@@ -55,7 +46,7 @@ class Convolved:
         (x, w), self._dy_dims = node.op.x_and_w(node), node.inputs["dy"].dims
         self.groups, self._w_dims = x.dims[1] // w.dims[1], w.dims
         self._tap_order = -1 if node.op.flips_filter else 1
-        self.taps = Taps(node.op, x.dims, w.dims[2:], node.op.dilation, self._dy_dims)
+        self.taps = Taps(node.op, x.dims, w.dims[2:], node.op.dilation)
 
     def by_group(self, array: Array) -> Array:
         """[N, C, positions...] as [groups, C / groups, N * positions]."""
@@ -99,7 +90,7 @@ def pool_backward(node: Node, inputs: dict[str, Array], arithmetic: DataType) ->
 def pooling_taps(node: Node) -> Taps:
     op = node.op
     assert isinstance(op, PoolingBackward)
-    return Taps(op, node.result.dims, op.window, (1,) * len(op.window), node.inputs["dy"].dims)
+    return Taps(op, node.result.dims, op.window)
 
 
 def tap_positions(node: Node) -> Iterator[Array]:

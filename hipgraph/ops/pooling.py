@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from hipgraph import limits
 from hipgraph.data_types import DataType
 from hipgraph.errors import GraphError
 from hipgraph.layout import Dims
@@ -59,7 +60,11 @@ class Resampling(Sliding):
     def result_dims(self, x: Tensor) -> Dims:
         """Of y."""
         check_numeric_array(x)
-        return (*x.dims[:2], *self._positions(x, self.window, (1,) * len(self.window)))
+        positions = self._positions(x, self.window, (1,) * len(self.window))
+        most = max(limits.WINDOW_TAPS, limits.WINDOW_TAPS_PER_ELEMENT * math.prod(x.dims[2:]))
+        if math.prod(self.window) > most:
+            raise GraphError(f"the window {list(self.window)} exceeds hipgraph's limit of {most:,} taps over {x!r}")
+        return (*x.dims[:2], *positions)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 from hipgraph.agreement import Bounds
 from hipgraph.data_types import DataType
 from hipgraph.ops import Node, Pooling
+from hipgraph_numpy import padding
 from hipgraph_numpy.bounds import intervals
 from hipgraph_numpy.conversion import Array
-from hipgraph_numpy.convolution import sliding_windows
 from hipgraph_numpy.pooling import NO_POSITION, averages, maxima, maxima_and_positions, padding_value, positions
 
 
@@ -45,9 +45,7 @@ def _index_bounds(op: Pooling, x: Bounds, y: Bounds) -> Bounds:
         return Bounds.exactly(maxima_and_positions(op, x.low)[1])
 
     def windows(array: Array, fill: float) -> Array:
-        widths = [(0, 0), (0, 0), *zip(op.pre_padding, op.post_padding, strict=True)]
-        padded = np.pad(array, widths, constant_values=np.array(fill, array.dtype))
-        return sliding_windows(padded, op.window, op.stride, (1,) * len(op.window))
+        return padding.windows(array, padding.padded_axes(op, array.shape, op.window), fill)
 
     taps = tuple(range(-len(op.window), 0))
     can_win = windows(x.high, padding_value(op, x.high)) >= np.expand_dims(y.low, taps)
