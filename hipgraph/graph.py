@@ -109,7 +109,7 @@ class Graph(
             if draft.own(t).ragged:
                 raise GraphError(f"only attention takes a ragged tensor, got {t!r}")
             # The first output of an intermediate takes over its name and uid, so that `t` binds it too.
-            inherits = draft.own(t).is_virtual and t not in draft.marks.values()
+            inherits = draft.own(t).is_virtual and t not in draft.marked
             if inherits and uid is None and not draft.is_taken(t.uid):
                 uid = t.uid
             output = draft.add_tensor(
@@ -122,6 +122,7 @@ class Graph(
             )
             check_output(output)
             draft.marks[output] = t
+            draft.marked.add(t)
             return output
 
     @property

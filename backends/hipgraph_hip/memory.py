@@ -1,5 +1,7 @@
 """Device memory as the compiler sees it, and packing intermediates into one workspace."""
 
+import bisect
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ VECTOR_BYTES = 16
 """The widest access that a thread can make, and the alignment that it needs."""
 
 _SCRATCH_ALIGNMENT = 256
+_GAPS_TRIED = 256
+"""At each end of the workspace. Trying all would be quadratic where many are too small."""
 WORKSPACE_SLOT = -1
 
 
@@ -60,15 +64,45 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def plan_workspace(lifetimes: Mapping[Buffer, tuple[int, int]]) -> int:
     """Sets the offsets of scratch buffers, given the first and last kernel that use each. Returns the total size."""
-    live: list[Buffer] = []
-    total = 0
+    free, total = _FreeSpace(), 0
+    ending = sorted(lifetimes, key=lambda buffer: -lifetimes[buffer][1])
     for buffer, (first, _) in sorted(lifetimes.items(), key=lambda item: (item[1][0], -item[0].size)):
-        live = sorted((other for other in live if lifetimes[other][1] >= first), key=lambda other: other.offset)
-        buffer.offset = 0
-        for other in live:
-            if buffer.offset + buffer.size <= other.offset:
-                break
-            buffer.offset = round_up(other.offset + other.size, _SCRATCH_ALIGNMENT)
-        live.append(buffer)
+        while lifetimes[ending[-1]][1] < first:
+            dead = ending.pop()
+            free.give_back(dead.offset, round_up(dead.size, _SCRATCH_ALIGNMENT))
+        buffer.offset = free.take(round_up(buffer.size, _SCRATCH_ALIGNMENT))
         total = max(total, buffer.offset + buffer.size)
     return total
+
+
+class _FreeSpace:
+    def __init__(self) -> None:
+        self._gaps: list[tuple[int, int]] = []
+        """The start and end of each, in order. No two touch."""
+        self._top = 0
+        """All from here up is free too."""
+
+    def take(self, size: int) -> int:
+        """The offset of the lowest gap that has room."""
+        gaps = self._gaps
+        lowest = range(min(len(gaps), _GAPS_TRIED))
+        for at in itertools.chain(lowest, range(max(lowest.stop, len(gaps) - _GAPS_TRIED), len(gaps))):
+            start, end = gaps[at]
+            if start + size <= end:
+                gaps[at : at + 1] = [(start + size, end)] if start + size < end else []
+                return start
+        self._top += size
+        return self._top - size
+
+    def give_back(self, start: int, size: int) -> None:
+        gaps, end = self._gaps, start + size
+        at = bisect.bisect(gaps, (start, end))
+        if at < len(gaps) and gaps[at][0] == end:
+            end = gaps.pop(at)[1]
+        if at and gaps[at - 1][1] == start:
+            at -= 1
+            start = gaps.pop(at)[0]
+        if end == self._top:
+            self._top = start
+        else:
+            gaps.insert(at, (start, end))

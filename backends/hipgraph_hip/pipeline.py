@@ -1,6 +1,7 @@
 """From a program to its kernels: lower, fuse, plan the workspace, schedule. It needs no GPU."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -23,6 +24,8 @@ from hipgraph_hip.schedule.scheduler import Scheduler
 
 Chooser: TypeAlias = Callable[[Group, Candidates], Kernel]
 """Picks one of a group's candidate kernels."""
+_Lifetimes: TypeAlias = dict[Buffer, tuple[int, int]]
+"""The positions of the first and last group that use each."""
 
 
 @dataclass(frozen=True)
@@ -67,12 +70,17 @@ def build(
     rules = FusionRules(fuses, scheduler.packing_order)
     while True:
         groups = _fuse_in_place(nodes, arrays, rules, in_place)
-        workspace_size = plan_workspace(_scratch_lifetimes(groups))
-        choices = [[functools.cache(each) for each in scheduler.candidates(group)] for group in groups]
+        workspace_size = plan_workspace({each: uses for each, uses in _lifetimes(groups).items() if each.is_scratch})
+        choices = [[_kept(first), *others] for first, *others in map(scheduler.candidates, groups)]
         if rules.most_nodes == 1 or all(first().arguments.size <= MOST_ARGUMENT_BYTES for first, *_ in choices):
             return Build(groups, [*map(choose, groups, choices)], workspace_size)
         # Each layout has its own strides in the arguments, and how many there are shows only now.
         rules = replace(rules, most_nodes=ceil_div(rules.most_nodes, 4))
+
+
+def _kept(write: Callable[[], Kernel]) -> Callable[[], Kernel]:
+    """Equal kernels share one source, which is 50 KB or so."""
+    return functools.cache(lambda: replace(kernel := write(), source=sys.intern(kernel.source)))
 
 
 def _fuse_in_place(
@@ -83,7 +91,8 @@ def _fuse_in_place(
     while True:
         pairs = [(output, source) for output, source in in_place if source not in copies]
         groups = fuse(nodes, {**arrays, **copies}, rules, pairs)
-        spoiled = [x for y, x in pairs if not _can_overwrite(groups, arrays[y].buffer, arrays[x].buffer)]
+        uses = _lifetimes(groups) if pairs else {}
+        spoiled = [x for y, x in pairs if not _can_overwrite(groups, uses, arrays[y].buffer, arrays[x].buffer)]
         if not spoiled:
             break
         copies |= {source: storage.scratch(source, storage.order_of(source)) for source in spoiled}
@@ -92,16 +101,16 @@ def _fuse_in_place(
     return fuse(copying, ends, rules) + groups
 
 
-def _can_overwrite(groups: Sequence[Group], output: Buffer, source: Buffer) -> bool:
-    writer = next(group for group in groups if any(array.buffer is output for array in group.arrays))
-    is_read_later = any(array.buffer is source for group in groups[writer.position + 1 :] for array in group.arrays)
+def _can_overwrite(groups: Sequence[Group], uses: _Lifetimes, output: Buffer, source: Buffer) -> bool:
+    writer = groups[uses[output][0]]
+    is_read_later = source in uses and uses[source][1] > writer.position
     stores = [store for store in writer.stores if store.array.buffer is output]
     return not is_read_later and all(writer.can_overwrite(source, store) for store in stores)
 
 
-def _scratch_lifetimes(groups: Sequence[Group]) -> dict[Buffer, tuple[int, int]]:
-    lifetimes: dict[Buffer, tuple[int, int]] = {}
+def _lifetimes(groups: Sequence[Group]) -> _Lifetimes:
+    lifetimes: _Lifetimes = {}
     for position, group in enumerate(groups):
-        for buffer in (array.buffer for array in group.arrays if array.buffer.is_scratch):
+        for buffer in (array.buffer for array in group.arrays):
             lifetimes[buffer] = (lifetimes.get(buffer, (position,))[0], position)
     return lifetimes

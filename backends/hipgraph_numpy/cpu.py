@@ -63,7 +63,7 @@ def _overwritable_operands(group: list[Node]) -> list[Tensor]:
     """Those of which the group reads each element before it writes that element of its last result."""
     first, results = group[0], {node.result for node in group}
     if _is_fusable(first):
-        return [tensor for node in group for tensor in node.operands if tensor not in results]
+        return [*dict.fromkeys(tensor for node in group for tensor in node.operands if tensor not in results)]
     if isinstance(first.op, Norm) and first.operands.count(first.inputs["x"]) == 1:
         return [first.inputs["x"]]
     return []

@@ -33,6 +33,8 @@ class Draft:
         self.producers: dict[Tensor, Node] = {}
         self.marks: dict[Tensor, Tensor] = {}
         """Each output of `Graph.output`, with the tensor that it was asked to mark."""
+        self.marked: set[Tensor] = set()
+        """The values of `marks`."""
         self.finished: Program | None = None
         self._uids: dict[int, Tensor] = {}
         self._names: dict[str, Tensor] = {}

@@ -38,7 +38,7 @@ def finish(draft: Draft) -> Program:
     nodes = []
     for node in draft.nodes:
         narrow = [tensor for tensor in node.outputs.values() if tensor in widened]
-        nodes.append(with_tensors(node, merged | {tensor: widened[tensor] for tensor in narrow} if narrow else merged))
+        nodes.append(with_tensors(with_tensors(node, merged), {tensor: widened[tensor] for tensor in narrow}))
         nodes += [copy_node(widened[tensor], tensor) for tensor in narrow]
     nodes += copies
     settled = _settle_identities(list(tensors), marks)

@@ -7,6 +7,7 @@ it. In the end every array has one plain stride along each unsplit axis, whateve
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -37,15 +38,18 @@ def new_axes(*extents: int) -> Axes:
 
 def leaves(axes: Iterable[Axis]) -> Axes:
     """The unsplit axes that `axes` have become."""
-    return tuple(leaf for axis in axes for leaf in (leaves(axis.parts) if axis.parts else (axis,)))
+    found: Axes = ()
+    for axis in axes:
+        found += leaves(axis.parts) if axis.parts else (axis,)
+    return found
 
 
 def flatten(index: Iterable[Axes]) -> Axes:
-    return leaves(axis for axes in index for axis in axes)
+    return leaves(itertools.chain.from_iterable(index))
 
 
 def same_index(first: Index, second: Index) -> bool:
-    return [*map(leaves, first)] == [*map(leaves, second)]
+    return first == second or [*map(leaves, first)] == [*map(leaves, second)]
 
 
 def project(index: Index, dims: Dims) -> Index:

@@ -7,33 +7,46 @@ from typing import NamedTuple
 
 from hipgraph.ops import Node
 from hipgraph.tensor import Tensor
+from hipgraph_hip.fusion.effort import MOST_EFFORT, MOST_EFFORT_IN_EPILOGUE, effort
 from hipgraph_hip.fusion.group import Group
 
-# These bound a kernel's compile time.
+# With the limits on effort, these bound a kernel's compile time.
 MOST_NODES = 200
 _MOST_ARRAYS = 48
 
 
 class Cone(NamedTuple):
-    nodes: frozenset[Node]
+    nodes: tuple[Node, ...]
+    """Each once. Every tensor has a cone, and sets would take ten times the memory."""
     arrays: frozenset[Tensor]
     earliest: int
     """The first group that can compute it."""
+    effort: int = 0
 
     @classmethod
     def starting_at(cls, tensor: Tensor, earliest: int = 0) -> Cone:
-        return cls(frozenset(), frozenset(() if tensor.is_scalar else {tensor}), earliest)
+        return cls((), frozenset(() if tensor.is_scalar else {tensor}), earliest)
 
     @classmethod
     def of(cls, node: Node, operands: Iterable[Cone]) -> Cone:
-        nodes, arrays, earliest = frozenset({node}), frozenset[Tensor](), 0
+        nodes: tuple[Node, ...] = ()
+        arrays, earliest, total = frozenset[Tensor](), 0, 0
         for cone in operands:
-            nodes, arrays, earliest = nodes | cone.nodes, arrays | cone.arrays, max(earliest, cone.earliest)
-        return cls(nodes, arrays, earliest)
+            shared = set(nodes).intersection(cone.nodes) if nodes else ()
+            nodes += tuple(each for each in cone.nodes if each not in shared) if shared else cone.nodes
+            total += cone.effort - sum(map(effort, shared))
+            arrays = arrays | cone.arrays if arrays else cone.arrays
+            earliest = max(earliest, cone.earliest)
+        return cls((*nodes, node), arrays, earliest, total + effort(node))
 
     def is_too_large(self, most_nodes: int) -> bool:
-        return len(self.nodes) > most_nodes or len(self.arrays) > _MOST_ARRAYS
+        return len(self.nodes) > most_nodes or len(self.arrays) > _MOST_ARRAYS or self.effort > MOST_EFFORT
 
     def fits_in(self, group: Group, most_nodes: int) -> bool:
-        nodes, arrays = group.nodes.keys() | self.nodes, len(group.loads) + len(self.arrays - group.known.keys())
-        return self.earliest <= group.position and len(nodes) <= most_nodes and arrays <= _MOST_ARRAYS
+        nodes = group.nodes.keys() | self.nodes
+        return (
+            self.earliest <= group.position
+            and len(nodes) <= most_nodes
+            and len(group.loads) + sum(array not in group.known for array in self.arrays) <= _MOST_ARRAYS
+            and sum(map(effort, nodes)) <= (MOST_EFFORT_IN_EPILOGUE if group.product else MOST_EFFORT)
+        )

@@ -21,10 +21,13 @@ from hipgraph_hip.fusion.cone import MOST_NODES, Cone
 from hipgraph_hip.fusion.epilogue import Refusal, index_in_epilogue, product_space
 from hipgraph_hip.fusion.group import Fetch, Group, Place, Product, Total
 from hipgraph_hip.fusion.in_place import scattered_in_place
-from hipgraph_hip.fusion.ledger import Ledger, Stored, ViewNeedsCopyError
+from hipgraph_hip.fusion.ledger import Ledger, Stored
 from hipgraph_hip.fusion.prologue import Prologue, find_prologue
 from hipgraph_hip.lowering.primitives import ProductPrimitive, Put, Reduce, Step, Take, origin_of, reads
 from hipgraph_hip.memory import Array
+
+_FEW_COPIES = 8
+_MOST_PASSES = 2 * _FEW_COPIES
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,17 @@ def fuse(
     """The groups in running order. `given` has the caller's inputs and outputs."""
     scattered = scattered_in_place(nodes, given, in_place)
     copied_views: set[Node] = set()
-    while True:
-        try:
-            return _Fuser(Ledger(given), rules, scattered, copied_views).run(nodes)
-        except ViewNeedsCopyError as error:
-            copied_views.add(error.view)
+    for _ in range(_MOST_PASSES):
+        ledger = Ledger(given)
+        groups = _Fuser(ledger, rules, scattered, copied_views).run(nodes)
+        if not ledger.opaque_views:
+            return groups
+        # One copy can spare the next, so a few are tried one at a time.
+        are_few = len(copied_views) + len(ledger.opaque_views) <= _FEW_COPIES
+        copied_views.update(ledger.opaque_views[:1] if are_few else ledger.opaque_views)
+    # Each copy has made another view opaque, which could go on for as many passes as there are views.
+    views = {node for node in nodes if isinstance(node.op, View)}
+    return _Fuser(Ledger(given), rules, scattered, views).run(nodes)
 
 
 class _Fuser:
@@ -242,12 +251,13 @@ class _Fuser:
         self.cones[node.result] = Cone.starting_at(node.result, group.position + 1)
 
     def _postpone(self, node: Node) -> None:
-        if Cone.of(node, map(self._cone_of, reads(node))).is_too_large(self.rules.most_nodes):
+        cone = Cone.of(node, map(self._cone_of, reads(node)))
+        if cone.is_too_large(self.rules.most_nodes):
             self.refusals[node] = "it starts from memory, because one kernel for all would be too large"
             for operand in reads(node):
                 if not operand.is_scalar:
                     self._materialize(operand)
-        cone = Cone.of(node, map(self._cone_of, reads(node)))
+            cone = Cone.of(node, map(self._cone_of, reads(node)))
         if self.ledger.alias(node):
             cone = Cone.starting_at(node.result, self.ledger.in_memory[node.result].ready)
         self.cones[node.result] = cone

@@ -152,6 +152,8 @@ class Group:
     """An axis that counts the shares of those, if several blocks split each total."""
     values: list[Value] = field(default_factory=list)
     """Each after its operands."""
+    loads: list[Access] = field(default_factory=list)
+    """Those among its values."""
     stores: list[Store] = field(default_factory=list)
     nodes: dict[Node, None] = field(default_factory=dict)  # an ordered set
     known: dict[Tensor, list[tuple[Index, Value]]] = field(default_factory=dict)
@@ -166,16 +168,14 @@ class Group:
 
     def add(self, value: Value) -> Value:
         self.values.append(value)
+        if isinstance(value, Access):
+            self.loads.append(value)
         return value
 
     @property
     def main_axes(self) -> Axes:
         """The unsplit axes of its space, apart from `parts`."""
         return tuple(axis for axis in leaves(self.axes) if axis not in self.parts)
-
-    @property
-    def loads(self) -> list[Access]:
-        return [value for value in self.values if isinstance(value, Load | Fetch)]
 
     @property
     def accesses(self) -> list[Access]:

@@ -1,5 +1,6 @@
 """Where each tensor can be had during fusion, and adding what it takes to compute one to a group."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -8,20 +9,14 @@ from hipgraph import layout
 from hipgraph.ops import BroadcastTo, Node, Permute, Pointwise, PointwiseMode, Reshape, View
 from hipgraph.tensor import Tensor
 from hipgraph_hip.fusion import storage
-from hipgraph_hip.fusion.axes import Index, flatten, project, recut
+from hipgraph_hip.fusion.axes import Index, flatten, new_axes, project, recut
 from hipgraph_hip.fusion.group import Apply, Coordinate, Fetch, Group, Load, Scalar, Store, Value
 from hipgraph_hip.lowering.primitives import Take, reads
 from hipgraph_hip.memory import Array
 
 # Views that cross again and again can ask for one tensor at ever more indices.
 _MOST_VALUES = 800
-
-
-class ViewNeedsCopyError(Exception):
-    """A kernel cannot see through this view. That shows only late, and rarely, so fusion starts again."""
-
-    def __init__(self, view: Node) -> None:
-        self.view = view
+_LAST_POSITION = sys.maxsize
 
 
 class Stored(NamedTuple):
@@ -49,6 +44,8 @@ class Ledger:
     epilogues: dict[Tensor, Group] = field(default_factory=dict)
     """The tensors that depend on a product or a total, so that only its group can compute them."""
     last_seen: dict[Tensor, Group] = field(default_factory=dict)
+    opaque_views: list[Node] = field(default_factory=list)
+    """Those that a kernel could not see through. That shows too late to copy them, so the groups are then no use."""
 
     def compute(self, group: Group, tensor: Tensor, index: Index) -> Value:
         """The value of `tensor` at `index`."""
@@ -67,7 +64,8 @@ class Ledger:
 
     def remember(self, group: Group, tensor: Tensor, index: Index, value: Value) -> None:
         group.known.setdefault(tensor, []).append((index, value))
-        self.last_seen[tensor] = group
+        if group.position < _LAST_POSITION:
+            self.last_seen[tensor] = group
 
     def store(
         self, group: Group, tensor: Tensor, index: Index, array: Array | None = None, *, padded: bool = False
@@ -119,8 +117,19 @@ class Ledger:
         (source,) = node.operands
         source_index = index_before_view(node, index)
         if source_index is None or len(group.values) > _MOST_VALUES:
-            raise ViewNeedsCopyError(node)
+            return group.add(Load(self._pretend_copied(node), index))
         return self.compute(group, source, source_index)
+
+    def _pretend_copied(self, view: Node) -> Array:
+        """Goes on as if its source had been copied, so that one pass finds the other opaque views too."""
+        self.opaque_views.append(view)
+        (source,) = view.operands
+        index = tuple(map(new_axes, source.dims))
+        self.compute(Group(_LAST_POSITION, (source, index), flatten(index)), source, index)
+        array = storage.viewed(view, storage.scratch(source, range(len(source.dims))))
+        assert array
+        self.in_memory[view.result] = Stored(array, 0)
+        return array
 
     def _loadable(self, tensor: Tensor, position: int) -> Array | None:
         """Where the group at `position` can load `tensor` from, if that takes no new kernel."""
