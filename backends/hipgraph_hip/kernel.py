@@ -64,7 +64,7 @@ def write_source(
         else:
             definitions.append(f"constexpr {type(value).__name__} {key} = {str(value).lower()};")
     parts = [
-        *map(_file, (f"platform/{target.vendor}", "types", "pointwise", "philox")),
+        *map(_file, (f"platform/{target.vendor}", "types", "minifloats", "conversions", "pointwise", "philox")),
         _part("settings", "\n".join([*definitions, "", arguments.declaration()])),
         *map(_file, ("access", *prelude)),
         _part("expression", expression),
