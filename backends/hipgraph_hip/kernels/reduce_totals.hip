@@ -36,6 +36,9 @@ struct Product {
 struct Max {
   template <class T> static DEVICE T start() { return -highest<T>() - !is_floating<T>; }
   template <class T> static DEVICE T of(T a, T b) { return op::max_op(a, b); }
+#ifdef HAS_MAX_WITH_NAN
+  static DEVICE float of(float a, float b) { return math::max_with_nan(a, b); }
+#endif
 };
 
 struct Min {

@@ -79,6 +79,7 @@ class Staging:
     """The full-sized 16-bit arrays that the copy engine can move, inputs first."""
     width: int
     unrolls: bool
+    regroups: bool
 
     @classmethod
     def of(cls, product: Tiled, *, with_outputs: bool = True) -> Staging:
@@ -86,11 +87,12 @@ class Staging:
         accesses = [*(group.stores if with_outputs else ()), *group.loads]
         usable = [(each, found) for each in accesses if (found := _staged(product, each))]
         chosen = sorted(usable[: _MOST_STAGED_ARRAYS * (width > 1)], key=lambda item: not isinstance(item[0], Load))
-        return cls(dict(chosen), width, len(group.values) <= _MOST_UNROLLED_VALUES)
+        regroups = width == 1 and product.space.strides(group.main_store)[-1] == 1
+        return cls(dict(chosen), width, len(group.values) <= _MOST_UNROLLED_VALUES, regroups)
 
     def shared_memory(self, consumers: int) -> int:
-        """Each warp has a patch of each array, so each consumer has a panel's worth."""
-        return len(self.arrays) * consumers * PANEL * LINE_BYTES
+        """Each warp has a patch of each array, so each consumer has a panel's worth. Sums take two."""
+        return (2 if self.regroups else len(self.arrays)) * consumers * PANEL * LINE_BYTES
 
     def add_to(self, arguments: Arguments, spare: Mapped) -> dict[str, int | bool]:
         """Returns the settings. As a C array cannot be empty, the `spare` stands in when nothing is staged."""
@@ -102,6 +104,7 @@ class Staging:
             "STAGED_INPUTS": inputs,
             "STAGED_OUTPUTS": len(self.arrays) - inputs,
             "TURNED": sum((each.tensor_map.box == _TURNED_PATCH) << i for i, each in enumerate(self.arrays.values())),
+            "REGROUPS": self.regroups,
             "UNROLLS_EPILOGUE": self.unrolls,
         }
 

@@ -21,7 +21,7 @@ _MOST_STEPS_PER_THREAD = 512
 """Everything is unrolled, so this bounds the compile time of a long expression."""
 _MOST_PATCH_BYTES = 512
 """A patch of every array is in registers at once."""
-_THREAD_ROWS, _THREAD_COLUMNS = 16, 8
+_THREAD_ROWS, _THREAD_COLUMNS = 32, 8
 _LEAST_TILED_EXTENT = 8
 
 

@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
+from hipgraph.ops import Norm
 from hipgraph_hip.arguments import Arguments
 from hipgraph_hip.expression import pass_numbers, write_reducing_expression
 from hipgraph_hip.fusion.axes import Axes, leaves
 from hipgraph_hip.fusion.group import Access, Fetch, Group, Load, Store
-from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
+from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, origins, write_source
 from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.runtime.interface import Geometry
 from hipgraph_hip.schedule.space import Space, Span, add_radices, coalesce, index_type, longest_run, widest_run
@@ -29,7 +30,7 @@ _MOST_STEPS_PER_THREAD = 2048
 """Everything is unrolled, so this bounds the compile time of a long expression."""
 _LARGEST_TOTAL_BYTES = 8
 _ROUND_LENGTH = 256
-"""A row of a multiple of this, as a model's width is, gets a kernel of its own. Others may be sequence lengths."""
+"""A row of a multiple of this, or of a norm, is a model's width and gets its own kernel. Others may be lengths."""
 _NARROW_RUNS = 16
 """The most runs of one element that a thread holds."""
 
@@ -91,7 +92,8 @@ def _shared_between_lengths(shape: _Shape, target: Target) -> Candidates:
     """Two kernels hold any row of up to some thousands of elements: one in full runs, and one element by element."""
     group, length = shape.group, shape.space.extents[-1]
     is_plain = shape.along_rows and shape.reduced_rank == 1 and not group.parts
-    if not is_plain or length % _ROUND_LENGTH == 0 or any(isinstance(load, Fetch) for load in group.loads):
+    is_width = length % _ROUND_LENGTH == 0 or any(isinstance(node.op, Norm) for node in origins(group))
+    if not is_plain or is_width or any(isinstance(load, Fetch) for load in group.loads):
         return []
     if shape.width < _widest(group, shape.space):
         shape = replace(shape, width=1)

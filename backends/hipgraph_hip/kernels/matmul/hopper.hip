@@ -109,7 +109,7 @@ DEVICE void gather_splits(Accumulator (&sums)[SLABS][TILE_N / 2], u32 stages, in
   if (split != owner) return;
   _Pragma("unroll 1") for (int step = 1; step < SPLITS; ++step) {
     UNROLL for (int i = 0; i < COUNT; i += 4) {
-      const Words<4> words = read_shared<Words<4>>(place((owner + step) % SPLITS, i));
+      const Words<4> words = shared_at<Words<4>>(place((owner + step) % SPLITS, i));
       UNROLL for (int j = 0; j < 4; ++j) sum(i + j) = op::add(sum(i + j), decode<Accumulator>(words[j]));
     }
   }

@@ -4,12 +4,15 @@
 // arrays are "staged": the copy engine moves their patches through a buffer that the warp owns, and `ldmatrix`
 // and `stmatrix` translate between that and the pairs. Any other array is read and written pair by pair.
 // Staged array i is "turned", with its columns contiguous, if bit i of TURNED is set.
+//
+// Rows of odd length have no pairs, and nothing is staged. The warp then REGROUPS the sums through its buffer, so
+// that neighbouring lanes have neighbouring columns.
 
 constexpr int PATCH_ROWS = 16, PATCH_COLUMNS = 64, PATCH_PAIRS = 16, PATCH_BYTES = 2048, PATCH_ROW_BYTES = 128;
 constexpr int PATCH_COLUMN_BYTES = PATCH_BYTES / PATCH_COLUMNS;
 constexpr int PATCHES_ACROSS = TILE_N / PATCH_COLUMNS, PATCHES = SLABS * PATCHES_ACROSS;
 constexpr int STAGED = STAGED_INPUTS + STAGED_OUTPUTS;
-constexpr int WARP_BUFFER_BYTES = STAGED * PATCH_BYTES;
+constexpr int WARP_BUFFER_BYTES = REGROUPS ? PATCH_ROWS * PATCH_COLUMNS * sizeof(Accumulator) : STAGED * PATCH_BYTES;
 
 struct Epilogue {
   const Arguments& args;
@@ -59,16 +62,33 @@ struct Epilogue {
           product[i] = sums[p / PATCHES_ACROSS][p % PATCHES_ACROSS * 2 * PATCH_PAIRS + i];
         }
       }
+      if constexpr (REGROUPS) regroup(product);
       finish_patch(patch, product);
       ++patches_done;
     }
   }
 
+  // Sums 2i and 2i + 1 are pair i. Pairs alternate between two rows, 8 apart, and then move 8 columns on.
+  DEVICE int paired_row(int sum) const { return lane / 4 + sum / 2 % 2 * 8; }
+  DEVICE int paired_column(int sum) const { return sum / 4 * 8 + lane % 4 * 2 + sum % 2; }
+  DEVICE int row_of(int sum) const { return REGROUPS ? sum / 2 : paired_row(sum); }
+  DEVICE int column_of(int sum) const { return REGROUPS ? sum % 2 * 32 + lane : paired_column(sum); }
+
+  DEVICE void regroup(Accumulator* product) const {
+    // The swizzle gives each of the eight rows that lanes write together its own banks.
+    auto place = [&](int row, int column) -> Accumulator& {
+      return shared_at<Accumulator>(buffers + (row * PATCH_COLUMNS + (column ^ row % 8 * 8)) * sizeof(Accumulator));
+    };
+    UNROLL for (int sum = 0; sum < 2 * PATCH_PAIRS; ++sum) place(paired_row(sum), paired_column(sum)) = product[sum];
+    __syncwarp();
+    UNROLL for (int sum = 0; sum < 2 * PATCH_PAIRS; ++sum) product[sum] = place(row_of(sum), column_of(sum));
+    __syncwarp();
+  }
+
   DEVICE void finish_patch(int patch, const Accumulator* product) const {
-    // Sums 2i and 2i + 1 are pair i. Pairs alternate between two rows, 8 apart, and then move 8 columns on.
     constexpr int RUNS = 2 * PATCH_PAIRS / WIDTH;
-    auto row = [&](int sum) { return patch_row(patch) + lane / 4 + sum / 2 % 2 * 8; };
-    auto column = [&](int sum) { return patch_column(patch) + sum / 4 * 8 + lane % 4 * 2 + sum % 2; };
+    auto row = [&](int sum) { return patch_row(patch) + row_of(sum); };
+    auto column = [&](int sum) { return patch_column(patch) + column_of(sum); };
     auto point = [&](int sum) { return product_point(args, batch, row(sum), column(sum)); };
 
     Expression<1, WIDTH> work[RUNS];

@@ -34,9 +34,9 @@ struct Stage {
     u32 word;
     if constexpr (sizeof(Element) == 2) {
       const int offset = (step / 2 * 4 + of_four) * sizeof(u16);
-      word = read_shared<u16>(metadata(0, row) + offset) | read_shared<u16>(metadata(0, row + 8) + offset) << 16;
+      word = shared_at<u16>(metadata(0, row) + offset) | shared_at<u16>(metadata(0, row + 8) + offset) << 16;
     } else {
-      word = read_shared<u32>(metadata(step / 2, row + of_four % 2 * 8) + (step % 2 * 2 + of_four / 2) * sizeof(u32));
+      word = shared_at<u32>(metadata(step / 2, row + of_four % 2 * 8) + (step % 2 * 2 + of_four / 2) * sizeof(u32));
     }
     // Past the matrix the copy engine gives zeros, which name one position twice. This makes the second at least 1.
     return word | (~word >> 1 & 0x44444444);

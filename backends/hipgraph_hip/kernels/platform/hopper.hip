@@ -108,7 +108,7 @@ DEVICE void store_blocks(const u32* pairs, u32 line_address) {
 }
 
 template <class T>
-DEVICE T read_shared(u32 address) { return *static_cast<const T*>(__cvta_shared_to_generic(address)); }
+DEVICE T& shared_at(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
 
 namespace warpgroup {
 

@@ -61,7 +61,8 @@ def matrix_candidates(gemm: MatrixGemm, target: Target) -> Candidates:
 
 def hopper_candidates(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Target) -> Candidates:
     staging = Staging.of(gemm, with_outputs=gemm.stores_whole_tiles)
-    tiles = ranked_tiles(gemm, wgmma, target, staging)
+    # A transposed A is a weight's gradient, in which the tokens count along k.
+    tiles = ranked_tiles(gemm, wgmma, target, staging, m_may_vary=bool(operands.settings["A_K_MAJOR"]))
     return [partial(_kernel, gemm, operands, wgmma, target, tile, staging) for tile in tiles]
 
 

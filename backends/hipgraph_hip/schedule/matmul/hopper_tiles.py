@@ -34,8 +34,18 @@ _NARROW_TILES = [Tile(128, 64, True, 1), Tile(64, 64, True, 1)]
 # With fp8 or a sparse A, a consumer waits for each stage's multiplies, so both must be at work at once.
 _WAITING_TILES = [Tile(256, 128, False, 2), Tile(128, 192, False, 2), Tile(128, 128, False, 2), Tile(128, 64, False, 1)]
 
-_SPLITS = (1, 2, 4)
-_AUTOTUNED_TILES = [Tile(256, 128, False, 2), Tile(128, 256, False, 1), Tile(128, 128, True, 1), Tile(64, 64, True, 1)]
+# These are for autotuning, and for matmuls whose m is no sequence length.
+_OTHER_TILES = [
+    Tile(256, 128, False, 2),
+    Tile(128, 256, False, 1),
+    Tile(128, 128, True, 1),
+    Tile(128, 128, False, 1, splits=2),
+    Tile(128, 128, False, 1, splits=3),
+    Tile(64, 64, True, 1),
+]
+_MOST_SPLITS = 4
+_LEAST_STAGES_PER_SPLIT = 8
+_BLOCKS_THAT_FILL_MEMORY = 64
 
 # The cost model, in cycles of one multiprocessor, as fitted to an H100.
 _CYCLES_PER_STAGE_AND_ELEMENT = 1 / 32
@@ -48,8 +58,9 @@ _CYCLES_PER_VALUE = 0.08
 _CYCLES_PER_UNSTAGED_ELEMENT = 0.15
 _CYCLES_TO_START_CLUSTERS = 3500
 _CYCLES_TO_GATHER_SPLITS = 4000
+_SHARE_FOR_LARGE_CLUSTERS = 0.9
+"""Of the multiprocessors. A cluster stays within one processing cluster, which leaves some over."""
 _NOT_HIDDEN_BY_TURNS = 0.1
-_LEAST_STAGES_PER_SPLIT = 6
 _SLOWDOWN_WITH_TWO_STAGES = 1.15
 
 
@@ -91,7 +102,12 @@ def stage_count(wgmma: Wgmma, tile: Tile, target: Target, staging: Staging) -> i
     return min(_MOST_STAGES, (target.shared_memory - fixed_bytes(staging)) // wgmma.stage_bytes(tile))
 
 
-def ranked_tiles(gemm: Gemm, wgmma: Wgmma, target: Target, staging: Staging) -> list[Tile]:
+def _resident_clusters(tile: Tile, target: Target) -> int:
+    size = tile.cluster * tile.splits
+    return max(1, int(target.processors * (_SHARE_FOR_LARGE_CLUSTERS if size > 2 else 1)) // size)
+
+
+def ranked_tiles(gemm: Gemm, wgmma: Wgmma, target: Target, staging: Staging, *, m_may_vary: bool) -> list[Tile]:
     """The default first."""
     all_stages = ceil_div(gemm.k, wgmma.stage_k)
     unstaged = sum(store not in staging.arrays for store in gemm.group.stores)
@@ -99,7 +115,7 @@ def ranked_tiles(gemm: Gemm, wgmma: Wgmma, target: Target, staging: Staging) -> 
 
     def cost(tile: Tile) -> float:
         """Roughly the cycles that the busiest multiprocessor takes. One that idles leaves L2 to the others."""
-        rounds = gemm.tile_count(tile.m * tile.cluster, tile.n) / (target.processors // (tile.cluster * tile.splits))
+        rounds = gemm.tile_count(tile.m * tile.cluster, tile.n) / _resident_clusters(tile, target)
         stages, epilogue = ceil_div(all_stages, tile.splits), tile.m * tile.n * epilogue_per_element
         saved = _SAVED_BY_SHARING * (tile.cluster > 1) * tile.n * wgmma.stage_k * wgmma.b.size
         multiplying = math.ceil(rounds) * tile.m * (tile.n + _COLUMNS_LOST) * _CYCLES_PER_STAGE_AND_ELEMENT
@@ -114,9 +130,12 @@ def ranked_tiles(gemm: Gemm, wgmma: Wgmma, target: Target, staging: Staging) -> 
     if wgmma.is_sparse or wgmma.a in _FP8:
         tiles, others = [tile for tile in _WAITING_TILES if stage_count(wgmma, tile, target, staging) > 1], []
     else:
-        tiles, others = (_NARROW_TILES, []) if gemm.n <= PANEL else (_TILES, _AUTOTUNED_TILES)
+        tiles, others = (_NARROW_TILES, []) if gemm.n <= PANEL else (_TILES, _OTHER_TILES)
+    others = [tile for tile in others if all_stages >= tile.splits * _LEAST_STAGES_PER_SPLIT or tile.splits == 1]
+    if not m_may_vary:
+        return sorted([*tiles, *others], key=cost)
     # The last tile is for few rows. It splits k if one row of such tiles would leave most of the GPU idle.
     *larger, smallest = tiles
-    most_splits = min(target.processors // ceil_div(gemm.n, smallest.n), all_stages // _LEAST_STAGES_PER_SPLIT)
-    smallest = smallest._replace(splits=max(splits for splits in _SPLITS if splits <= max(1, most_splits)))
-    return list(dict.fromkeys([*sorted([*larger, smallest], key=cost), tiles[-1], *others]))
+    busy = _BLOCKS_THAT_FILL_MEMORY // ceil_div(gemm.n, smallest.n)
+    splits = max(1, min(_MOST_SPLITS, busy, all_stages // _LEAST_STAGES_PER_SPLIT))
+    return list(dict.fromkeys([*sorted([*larger, smallest._replace(splits=splits)], key=cost), smallest, *others]))
