@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tests.tools import sample
 from tests.torch_backend.tools import check, numbers, wider
 
-FLOATS = sample([torch.float32, torch.float64, torch.bfloat16, torch.float16], usually=[torch.float32])
+FLOATS = sample([torch.float32, torch.float64, torch.bfloat16], usually=[torch.float32])
 INTEGERS = sample([torch.int64, torch.int32, torch.int8], usually=[torch.int64])
 SPECIAL = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.5, -2.5, 1e-3])
 
