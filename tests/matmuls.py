@@ -35,6 +35,14 @@ def gated(m, k, n, data_type, layout="nt", batch=()):
     return g
 
 
+def swiglu(m, k, n, data_type, layout="nt", batch=()):
+    g = hg.Graph()
+    x, w = operands(g, m, k, n, data_type, layout, batch)
+    v = g.tensor(w.dims, data_type, strides=w.strides)
+    g.output(g.silu(x @ w * k**-0.5) * (x @ v))
+    return g
+
+
 def each_candidate(compile_plan):
     """A plan for each kernel that the scheduler offers for a graph of one group, in the order of its preference."""
     candidates, counts = Scheduler.candidates, []

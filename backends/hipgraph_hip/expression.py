@@ -227,7 +227,8 @@ class _Writer:
             case Coordinate():
                 return f"offset_of<{self._moving(value)}>({self._strides(value)}, at, i / COLUMNS, i % COLUMNS)"
             case Product(node):
-                return f"convert<{c_type}>({C_TYPES[node.arithmetic_type]}(product[i]))"
+                place = "ROWS * COLUMNS + i" if value.is_twin else "i"
+                return f"convert<{c_type}>({C_TYPES[node.arithmetic_type]}(product[{place}]))"
             case Apply(node) if is_copy(node):
                 return self.names[value.operands[0]]
             case Apply(Node(op=Intrinsic(function, data_type))):

@@ -67,7 +67,7 @@ def build(
 
     target = scheduler.policy.target
     nodes = with_packing(lower(program, target), carriers, target)
-    rules = FusionRules(fuses, scheduler.packing_order)
+    rules = FusionRules(fuses, scheduler.packing_order, scheduler.takes_twin)
     while True:
         groups = _fuse_in_place(nodes, arrays, rules, in_place)
         workspace_size = plan_workspace({each: uses for each, uses in _lifetimes(groups).items() if each.is_scratch})

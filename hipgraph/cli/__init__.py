@@ -11,6 +11,7 @@ from hipgraph.cli.verdicts import BAD_INPUT
 from hipgraph.errors import HipGraphError
 
 app = typer.Typer(
+    cls=terminal.Commands,
     help="Run, inspect, convert and time saved graphs. Exit status: 0 success, 1 a failed check, 2 bad input.",
     no_args_is_help=True,
     add_completion=False,

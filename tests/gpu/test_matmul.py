@@ -4,7 +4,7 @@ import torch
 import hipgraph as hg
 from hipgraph.backend import load_backend
 from tests.gpu.tools import assert_agrees
-from tests.matmuls import LAYOUTS, each_candidate, gated, plain
+from tests.matmuls import LAYOUTS, each_candidate, gated, plain, swiglu
 
 
 @pytest.mark.parametrize("matmul", ["auto", "portable"])
@@ -48,6 +48,14 @@ def test_tf32(backend, layout):
 def test_unaligned_operands(backend, layout, n):
     graph = gated(411, 255, n, "bfloat16", layout)
     assert_agrees(graph, graph.compile(backend))
+
+
+@pytest.mark.parametrize(("layout", "n"), [("nt", 408), ("tn", 408), ("nt", 131)])
+def test_twins(backend, hopper, few_processors, layout, n):
+    graph = swiglu(328, 1096, n, "bfloat16", layout, batch=(2,))
+    for plan in each_candidate(lambda: graph.compile(backend)):
+        assert len(plan.kernels) == 1
+        assert_agrees(graph, plan)
 
 
 def test_a_long_epilogue(backend):

@@ -161,7 +161,7 @@ def test_a_very_long_chain_is_cut_into_kernels():
     g = hg.Graph()
     x = g.tensor([64])
     for _ in range(1500):
-        x = g.sin(x)
+        x = g.abs(x)
     built = build(g)
     assert max(len(group.nodes) for group in built.groups) <= 200
     assert len(built.kernels) <= 10

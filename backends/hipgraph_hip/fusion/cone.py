@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hipgraph.ops import Node
 from hipgraph.tensor import Tensor
-from hipgraph_hip.fusion.effort import MOST_EFFORT, MOST_EFFORT_IN_EPILOGUE, effort
+from hipgraph_hip.fusion.effort import MOST_EFFORT, MOST_SHARED_EFFORT, effort
 from hipgraph_hip.fusion.group import Group
 
 # With the limits on effort, these bound a kernel's compile time.
@@ -48,5 +48,5 @@ class Cone(NamedTuple):
             self.earliest <= group.position
             and len(nodes) <= most_nodes
             and len(group.loads) + sum(array not in group.known for array in self.arrays) <= _MOST_ARRAYS
-            and sum(map(effort, nodes)) <= (MOST_EFFORT_IN_EPILOGUE if group.product else MOST_EFFORT)
+            and sum(map(effort, nodes)) <= (MOST_SHARED_EFFORT if group.product or group.reduced else MOST_EFFORT)
         )

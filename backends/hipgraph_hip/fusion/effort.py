@@ -1,20 +1,21 @@
 """Roughly what a node costs to compile. A kernel inlines it once for each element that a thread holds."""
 
 from hipgraph.data_types import DataType
-from hipgraph.ops import Cos, Node, Pointwise, Pow, View
+from hipgraph.ops import Cos, Node, Op, Pointwise, Pow, View
 from hipgraph.ops import PointwiseMode as Mode
 
 MOST_EFFORT = 512
-MOST_EFFORT_IN_EPILOGUE = 160
-"""Of a product, whose threads hold many more elements."""
+MOST_SHARED_EFFORT = 160
+"""Of a kernel with a product or a reduction, whose threads hold many more elements."""
 
 _FUNCTION = 8
-_LONG_FUNCTION = 32  # with a slow path for large arguments
+_PERIODIC_FUNCTION = 64  # with a slow path for large arguments
 _FUNCTIONS = ("ELU", "ERF", "EXP", "GELU", "LOG", "SIGMOID", "SOFTPLUS", "SWISH", "TANH")
 _OF_MODES = {
     **{mode: _FUNCTION for mode in Mode if mode.name.partition("_")[0] in _FUNCTIONS},
-    **dict.fromkeys((Mode.SIN, Mode.TAN), _LONG_FUNCTION),
+    **dict.fromkeys((Mode.SIN, Mode.TAN), _PERIODIC_FUNCTION),
 }
+_OF_OPS: dict[type[Op], int] = {Cos: _PERIODIC_FUNCTION, Pow: _FUNCTION}
 
 
 def effort(node: Node) -> int:
@@ -23,5 +24,5 @@ def effort(node: Node) -> int:
     if isinstance(op, Pointwise):
         single = _OF_MODES.get(op.mode, 1)
     else:
-        single = _LONG_FUNCTION if isinstance(op, (Cos, Pow)) else int(not isinstance(op, View))
-    return 2 * single if single > 1 and node.compute_data_type is DataType.DOUBLE else single
+        single = _OF_OPS.get(type(op), int(not isinstance(op, View)))
+    return 2 * single if single == _FUNCTION and node.compute_data_type is DataType.DOUBLE else single

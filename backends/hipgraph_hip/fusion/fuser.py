@@ -18,11 +18,13 @@ from hipgraph.tensor import Tensor
 from hipgraph_hip.fusion import storage
 from hipgraph_hip.fusion.axes import Index, flatten, new_axes, project
 from hipgraph_hip.fusion.cone import MOST_NODES, Cone
+from hipgraph_hip.fusion.effort import MOST_SHARED_EFFORT
 from hipgraph_hip.fusion.epilogue import Refusal, index_in_epilogue, product_space
 from hipgraph_hip.fusion.group import Fetch, Group, Place, Product, Total
 from hipgraph_hip.fusion.in_place import scattered_in_place
 from hipgraph_hip.fusion.ledger import Ledger, Stored
 from hipgraph_hip.fusion.prologue import Prologue, find_prologue
+from hipgraph_hip.fusion.twins import are_twins, meeting_matmuls
 from hipgraph_hip.lowering.primitives import ProductPrimitive, Put, Reduce, Step, Take, origin_of, reads
 from hipgraph_hip.memory import Array
 
@@ -35,6 +37,8 @@ class FusionRules:
     fuses: bool
     packing_order: Callable[[Node, str, Array], Sequence[int] | None]
     """The order of dims, outermost first, in which to copy a product's operand into aligned rows, if that pays."""
+    takes_twin: Callable[[Node, Mapping[str, Array]], bool]
+    """Whether the kernel of a matmul of these arrays could compute a second one."""
     most_nodes: int = MOST_NODES
     """In one kernel."""
 
@@ -69,6 +73,7 @@ class _Fuser:
         self.groups: list[Group] = []
         self.cones: dict[Tensor, Cone] = {}
         self.refusals: dict[Node, str] = {}
+        self.meetings: dict[Node, Node] = {}
         self.reducing: set[Node] = set()
         """The program's nodes that have a reduction among their steps."""
 
@@ -78,6 +83,7 @@ class _Fuser:
         for tensor in given.keys() - set(results):
             self.ledger.in_memory[tensor] = Stored(given[tensor], 0)
         self.reducing = {origin_of(node) for node in nodes if isinstance(node.op, Reduce)}
+        self.meetings = meeting_matmuls(nodes) if self.rules.fuses else {}
         for node in nodes:
             self._add(node)
         # Largest first, so that smaller outputs find a kernel to share.
@@ -125,6 +131,8 @@ class _Fuser:
         for port, tensor in node.inputs.items():
             if port not in prologues and not tensor.is_scalar:
                 arrays[port] = self._operand(node, port, may_pack=not prologues)
+        if node in self.meetings and not prologues and self._join_twin(node, arrays):
+            return
         position = len(self.groups)
         for port, tensor in node.outputs.items():
             if tensor is not node.result:
@@ -138,6 +146,20 @@ class _Fuser:
         assert group.product
         self.ledger.remember(group, node.result, index, group.add(group.product))
         self._enter_epilogue(group, node)
+
+    def _join_twin(self, node: Node, arrays: Mapping[str, Array]) -> bool:
+        group, b = self.ledger.epilogues[self.meetings[node].result], self.ledger.in_memory[node.inputs["b"]]
+        first = group.product
+        assert first
+        is_ready = b.array == arrays["b"] and b.ready <= group.position
+        if not (is_ready and are_twins(first, arrays) and self._fits(Cone.of(node, ()), group)):
+            return False
+        if not (self.rules.takes_twin(first.node, first.arrays) and self.rules.takes_twin(node, arrays)):
+            return False
+        first.arrays["twin"] = b.array
+        self.ledger.remember(group, node.result, first.index, group.add(replace(first, node=node, is_twin=True)))
+        self._enter_epilogue(group, node)
+        return True
 
     def _prologues(self, node: Node) -> dict[str, Prologue]:
         ports = "ab" if isinstance(node.op, Matmul) else ""
@@ -157,6 +179,8 @@ class _Fuser:
 
     def _add_reduction(self, node: Node, op: Reduce) -> None:
         (x,) = node.operands
+        if self._cone_of(x).effort > MOST_SHARED_EFFORT:
+            self._require_in_memory(x)
         group, index = self._same_reduction(x, op) or self._new_reduction(x, op)
         total = Total(node, op.combine, self.ledger.compute(group, x, index))
         kept = tuple(() if dim in op.axes else axes for dim, axes in enumerate(index))

@@ -107,7 +107,7 @@ class Product:
     """The main result of a matmul, a convolution or attention."""
 
     node: Node
-    arrays: Mapping[str, Array]
+    arrays: dict[str, Array]
     """By port: its operands, other than scalars, and any other results, which the kernel writes itself.
 
     A matmul's operand may have a narrower array, which the kernel converts.
@@ -115,6 +115,8 @@ class Product:
     index: Index
     scalings: Mapping[str, Scaling] = field(default_factory=dict)
     """By port."""
+    is_twin: bool = False
+    """It is the second matmul of its kernel, and its B is the array "twin"."""
 
     @property
     def data_type(self) -> DataType:
@@ -176,6 +178,10 @@ class Group:
     def main_axes(self) -> Axes:
         """The unsplit axes of its space, apart from `parts`."""
         return tuple(axis for axis in leaves(self.axes) if axis not in self.parts)
+
+    @property
+    def product_count(self) -> int:
+        return 1 + bool(self.product and "twin" in self.product.arrays)
 
     @property
     def accesses(self) -> list[Access]:

@@ -27,7 +27,7 @@ def with_early_casts(nodes: Sequence[Node]) -> list[Node]:
                 if isinstance(node.op, Slice) or node.result in sliced:
                     sliced.add(operand)
             else:
-                wanted = node.result.data_type if _is_cast(node) else operand.data_type
+                wanted = node.result.data_type if is_cast(node) else operand.data_type
             uses.setdefault(operand, set()).add(wanted)
 
     narrowed: dict[Tensor, Tensor] = {}
@@ -44,6 +44,6 @@ def with_early_casts(nodes: Sequence[Node]) -> list[Node]:
     return rewritten
 
 
-def _is_cast(node: Node) -> bool:
+def is_cast(node: Node) -> bool:
     is_identity = isinstance(node.op, Pointwise) and node.op.mode is PointwiseMode.IDENTITY
     return is_identity and node.result.data_type.is_floating and node.operands[0].data_type.is_floating

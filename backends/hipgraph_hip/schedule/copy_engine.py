@@ -80,6 +80,7 @@ class Staging:
     width: int
     unrolls: bool
     regroups: bool
+    products: int
 
     @classmethod
     def of(cls, product: Tiled, *, with_outputs: bool = True) -> Staging:
@@ -88,7 +89,7 @@ class Staging:
         usable = [(each, found) for each in accesses if (found := _staged(product, each))]
         chosen = sorted(usable[: _MOST_STAGED_ARRAYS * (width > 1)], key=lambda item: not isinstance(item[0], Load))
         regroups = width == 1 and product.space.strides(group.main_store)[-1] == 1
-        return cls(dict(chosen), width, len(group.values) <= _MOST_UNROLLED_VALUES, regroups)
+        return cls(dict(chosen), width, len(group.values) <= _MOST_UNROLLED_VALUES, regroups, group.product_count)
 
     def shared_memory(self, consumers: int) -> int:
         """Each warp has a patch of each array, so each consumer has a panel's worth. Sums take two."""
@@ -104,6 +105,7 @@ class Staging:
             "STAGED_INPUTS": inputs,
             "STAGED_OUTPUTS": len(self.arrays) - inputs,
             "TURNED": sum((each.tensor_map.box == _TURNED_PATCH) << i for i, each in enumerate(self.arrays.values())),
+            "PRODUCTS": self.products,
             "REGROUPS": self.regroups,
             "UNROLLS_EPILOGUE": self.unrolls,
         }

@@ -1,6 +1,6 @@
 """Choosing a kernel family for each group."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -50,6 +50,9 @@ class Scheduler:
     def packing_order(self, node: Node, port: str, operand: Array) -> Sequence[int] | None:
         """See `FusionRules`."""
         return _PRODUCTS[type(node.op)].packing_order(self.policy, node, port, operand)
+
+    def takes_twin(self, node: Node, arrays: Mapping[str, Array]) -> bool:
+        return matmul.takes_twin(self.policy, node, arrays)
 
     def candidates(self, group: Group) -> Candidates:
         if group.product:

@@ -38,7 +38,7 @@ struct Schedule {
 template <int MOST>
 DEVICE int panels_inside(Index rows) { return rows <= 0 ? 0 : smaller(Index(MOST), (rows + PANEL - 1) / PANEL); }
 
-template <class Panels>  // so that only a sparse A needs `fetch_metadata`
+template <class Panels>  // so that a convolution's need no `fetch_metadata` or `fetch_twin`
 DEVICE void produce(const Arguments& args, Ring ring) {
   const Schedule schedule{args};
   for (u32 position = schedule.first; position < schedule.tiles; position += schedule.stride) {
@@ -46,13 +46,13 @@ DEVICE void produce(const Arguments& args, Ring ring) {
     const ClusterShare share(args, tile);
     Panels panels{args, tile.batch};
     share.aim(panels);
-    const int first_row = schedule.first_row(share), first_column = tile.column * TILE_N;
+    const int first_row = schedule.first_row(share), first_column = tile.column * TILE_COLUMNS;
     const int a_panels = panels_inside<A_PANELS>(share.stored_rows.end - first_row);
-    const int b_panels = panels_inside<B_PANELS>(args.n - first_column);
+    const int b_panels = panels_inside<PATCHES_ACROSS>(args.n - first_column);
     for (int done = 0; done < schedule.k_stages; ++done, ring.advance()) {
       const int k = (schedule.first_stage + done) * STAGE_K;
       ring.empty().wait(ring.parity ^ 1);
-      ring.full().arrive_expecting(a_panels * args.a_panel_bytes + LAYERS * b_panels * args.b_panel_bytes);
+      ring.full().arrive_expecting(a_panels * args.a_panel_bytes + LAYERS * PRODUCTS * b_panels * args.b_panel_bytes);
       const Stage stage{ring.stage()};
       UNROLL for (int i = 0; i < A_PANELS; ++i) {
         if (i >= a_panels) break;
@@ -66,8 +66,10 @@ DEVICE void produce(const Arguments& args, Ring ring) {
       }
       UNROLL for (int i = 0; i < LAYERS * B_PANELS; ++i) {
         const int layer = i / B_PANELS, panel = i % B_PANELS;
-        if (i % CLUSTER != schedule.rank || panel >= b_panels) continue;
-        panels.fetch_b(stage.b(layer, panel), first_column + panel * PANEL, k + layer * PANEL_K, ring.full());
+        if (i % CLUSTER != schedule.rank || panel % PATCHES_ACROSS >= b_panels) continue;
+        const int column = first_column + panel % PATCHES_ACROSS * PANEL;
+        if (panel < PATCHES_ACROSS) panels.fetch_b(stage.b(layer, panel), column, k + layer * PANEL_K, ring.full());
+        else if constexpr (PRODUCTS > 1) panels.fetch_twin(stage.b(layer, panel), column, k, ring.full());
       }
     }
   }
@@ -132,7 +134,7 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
     epilogue.stored_rows = share.stored_rows;
     const Index row = schedule.first_row(share) + first_slab * PANEL + warp % warpgroup::WARPS * PATCH_ROWS;
     const bool finishes = warp % SPLITS == schedule.split;
-    if (finishes) epilogue.begin(batch_point(args, tile.batch), row, tile.column * TILE_N);
+    if (finishes) epilogue.begin(batch_point(args, tile.batch), row, tile.column * TILE_COLUMNS);
 
     if (TAKES_TURNS && position != schedule.first) warpgroup::await(FIRST_TURN_BARRIER + consumer);
     if constexpr (PROMOTES) clear(sums);

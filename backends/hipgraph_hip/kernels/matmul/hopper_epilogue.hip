@@ -10,7 +10,9 @@
 
 constexpr int PATCH_ROWS = 16, PATCH_COLUMNS = 64, PATCH_PAIRS = 16, PATCH_BYTES = 2048, PATCH_ROW_BYTES = 128;
 constexpr int PATCH_COLUMN_BYTES = PATCH_BYTES / PATCH_COLUMNS;
-constexpr int PATCHES_ACROSS = TILE_N / PATCH_COLUMNS, PATCHES = SLABS * PATCHES_ACROSS;
+// A tile's sums are those of PRODUCTS matmuls side by side, which all end in the same TILE_COLUMNS.
+constexpr int TILE_COLUMNS = TILE_N / PRODUCTS, PATCH_SUMS = 2 * PATCH_PAIRS;
+constexpr int PATCHES_ACROSS = TILE_COLUMNS / PATCH_COLUMNS, PATCHES = SLABS * PATCHES_ACROSS;
 constexpr int STAGED = STAGED_INPUTS + STAGED_OUTPUTS;
 constexpr int WARP_BUFFER_BYTES = REGROUPS ? PATCH_ROWS * PATCH_COLUMNS * sizeof(Accumulator) : STAGED * PATCH_BYTES;
 
@@ -55,15 +57,16 @@ struct Epilogue {
 
   DEVICE void finish(const Accumulator (&sums)[SLABS][TILE_N / 2]) {
     _Pragma("unroll (UNROLLS_EPILOGUE ? PATCHES : 1)") for (int patch = 0; patch < PATCHES; ++patch) {
-      Accumulator product[2 * PATCH_PAIRS];
-      UNROLL for (int p = 0; p < PATCHES; ++p) {
-        if (p != patch) continue;  // Registers cannot be indexed at run time.
-        UNROLL for (int i = 0; i < 2 * PATCH_PAIRS; ++i) {
-          product[i] = sums[p / PATCHES_ACROSS][p % PATCHES_ACROSS * 2 * PATCH_PAIRS + i];
+      Accumulator products[PRODUCTS][PATCH_SUMS];
+      UNROLL for (int which = 0; which < PRODUCTS; ++which) {
+        UNROLL for (int p = 0; p < PATCHES; ++p) {
+          if (p != patch) continue;  // Registers cannot be indexed at run time.
+          const int first = (which * PATCHES_ACROSS + p % PATCHES_ACROSS) * PATCH_SUMS;
+          UNROLL for (int i = 0; i < PATCH_SUMS; ++i) products[which][i] = sums[p / PATCHES_ACROSS][first + i];
         }
+        if constexpr (REGROUPS) regroup(products[which]);
       }
-      if constexpr (REGROUPS) regroup(product);
-      finish_patch(patch, product);
+      finish_patch(patch, products);
       ++patches_done;
     }
   }
@@ -79,14 +82,14 @@ struct Epilogue {
     auto place = [&](int row, int column) -> Accumulator& {
       return shared_at<Accumulator>(buffers + (row * PATCH_COLUMNS + (column ^ row % 8 * 8)) * sizeof(Accumulator));
     };
-    UNROLL for (int sum = 0; sum < 2 * PATCH_PAIRS; ++sum) place(paired_row(sum), paired_column(sum)) = product[sum];
+    UNROLL for (int sum = 0; sum < PATCH_SUMS; ++sum) place(paired_row(sum), paired_column(sum)) = product[sum];
     __syncwarp();
-    UNROLL for (int sum = 0; sum < 2 * PATCH_PAIRS; ++sum) product[sum] = place(row_of(sum), column_of(sum));
+    UNROLL for (int sum = 0; sum < PATCH_SUMS; ++sum) product[sum] = place(row_of(sum), column_of(sum));
     __syncwarp();
   }
 
-  DEVICE void finish_patch(int patch, const Accumulator* product) const {
-    constexpr int RUNS = 2 * PATCH_PAIRS / WIDTH;
+  DEVICE void finish_patch(int patch, const Accumulator (*products)[PATCH_SUMS]) const {
+    constexpr int RUNS = PATCH_SUMS / WIDTH;
     auto row = [&](int sum) { return patch_row(patch) + row_of(sum); };
     auto column = [&](int sum) { return patch_column(patch) + column_of(sum); };
     auto point = [&](int sum) { return product_point(args, batch, row(sum), column(sum)); };
@@ -100,8 +103,10 @@ struct Epilogue {
       const int sum = run * WIDTH;
       u32 staged[STAGED + 1];
       UNROLL for (int i = 0; i < STAGED_INPUTS; ++i) staged[i] = pairs[i][run];
+      Accumulator terms[PRODUCTS * WIDTH];
+      UNROLL for (int i = 0; i < PRODUCTS * WIDTH; ++i) terms[i] = products[i / WIDTH][sum + i % WIDTH];
       const bool is_stored = stored_rows.has(row(sum)) && column(sum) < args.n;
-      work[run].finish(args, point(sum), product + sum, is_stored, staged);
+      work[run].finish(args, point(sum), terms, is_stored, staged);
       UNROLL for (int i = STAGED_INPUTS; i < STAGED; ++i) pairs[i][run] = staged[i];
     }
     if constexpr (STAGED_OUTPUTS > 0) write_outputs(patch, pairs);

@@ -14,7 +14,14 @@ struct Panels {
     fetch_box<CLUSTER>(to, args.b, B_K_MAJOR ? k : column, B_K_MAJOR ? column : k, b_plane, done);
   }
 
-  // A byte describes 8 k. A dense matmul's arguments have no metadata, which is why their type is left open.
+  // Few kernels' arguments have the fields for these two, which is why their type is left open.
+  template <class TwinArguments = Arguments>
+  DEVICE void fetch_twin(u32 to, int column, int k, Barrier done) const {
+    const TwinArguments& twins = args;
+    fetch_box<CLUSTER>(to, twins.twin, B_K_MAJOR ? k : column, B_K_MAJOR ? column : k, b_plane, done);
+  }
+
+  // A byte describes 8 k.
   template <class SparseArguments = Arguments>
   DEVICE void fetch_metadata(u32 to, int row, int k, Barrier done) const {
     const SparseArguments& sparse = args;

@@ -1,12 +1,14 @@
 """Choosing a loop for a matmul."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 from hipgraph.ops import Node, SparseMatmul
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
+from hipgraph_hip.schedule.copy_engine import MOST_COORDINATE, PANEL
 from hipgraph_hip.schedule.matmul import hopper, portable
 from hipgraph_hip.schedule.matmul.gemm import MatrixGemm, depth_of
 from hipgraph_hip.schedule.matmul.hopper_tiles import Wgmma
@@ -19,27 +21,49 @@ _LEAST_DIM_WORTH_PACKING = 16
 
 def packing_order(policy: Policy, node: Node, port: str, operand: Array) -> Sequence[int] | None:
     """An operand is copied if that opens the Hopper loop to a matmul that is worth it."""
-    op, k, rank = node.op, depth_of(node), len(operand.dims)
+    matrices = [x for name, x in node.inputs.items() if name != "offsets"]
     is_worth_it = (
         policy.uses_hopper
         and Wgmma.of(node)
-        and node.result.element_count * k >= _LEAST_MULTIPLIES_WORTH_PACKING
-        and min(dim for name, x in node.inputs.items() if name != "offsets" for dim in x.dims[-2:])
-        >= _LEAST_DIM_WORTH_PACKING
+        and node.result.element_count * depth_of(node) >= _LEAST_MULTIPLIES_WORTH_PACKING
+        and min(dim for x in matrices for dim in x.dims[-2:]) >= _LEAST_DIM_WORTH_PACKING
     )
-    if operand.data_type.size == 1:  # which the Hopper loop takes only along k
-        inner = op.k_axis if isinstance(op, SparseMatmul) and port == "metadata" else -1 if port == "a" else -2
-    else:  # so that the copy transposes nothing
-        inner = min((-1, -2), key=lambda dim: abs(operand.strides[dim]))
+    rank, inner = len(operand.dims), _inner_dim(node, port, operand)
+    if not is_worth_it or _is_mappable(operand, inner):
+        return None
+    return sorted(range(rank), key=lambda dim: dim == rank + inner)
+
+
+def takes_twin(policy: Policy, node: Node, arrays: Mapping[str, Array]) -> bool:
+    """Only the Hopper loop does, with 16-bit operands and at least a panel of each B."""
+    wgmma = Wgmma.of(node)
+    if not (policy.uses_hopper and wgmma and wgmma.a.size == 2 and min(node.inputs["b"].dims[-2:]) > PANEL):
+        return False
+    return all(
+        array.data_type is wgmma.a
+        and _is_mappable(array, _inner_dim(node, port, array))
+        and max(array.buffer.size, math.prod(array.dims)) <= MOST_COORDINATE
+        for port, array in arrays.items()
+    )
+
+
+def _inner_dim(node: Node, port: str, operand: Array) -> int:
+    """The one along which the copy engine would fetch: k for 8-bit types, and else whichever memory runs along."""
+    if operand.data_type.size > 1:
+        return min((-1, -2), key=lambda dim: abs(operand.strides[dim]))
+    return node.op.k_axis if isinstance(node.op, SparseMatmul) and port == "metadata" else -1 if port == "a" else -2
+
+
+def _is_mappable(operand: Array, inner: int) -> bool:
     moving = [stride for dim, stride in zip(operand.dims, operand.strides, strict=True) if dim > 1]
     run = VECTOR_BYTES // operand.data_type.size
-    is_mappable = (
+    return (
         operand.alignment == VECTOR_BYTES
         and operand.strides[inner] == 1
+        and operand.dims[inner] > 1
         and 0 not in operand.strides[-2:]
         and sum(stride < 0 or stride % run != 0 for stride in moving) == 1
     )
-    return None if is_mappable or not is_worth_it else sorted(range(rank), key=lambda dim: dim == rank + inner)
 
 
 def candidates(policy: Policy, group: Group) -> Candidates:

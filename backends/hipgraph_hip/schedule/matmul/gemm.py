@@ -113,8 +113,12 @@ class Gemm:
     def tile_rows(self, tile_m: int) -> int:
         return ceil_div(self.m, tile_m)
 
+    def tile_columns(self, tile_n: int) -> int:
+        """Twins share a tile's width."""
+        return ceil_div(self.n * self.group.product_count, tile_n)
+
     def tile_count(self, tile_m: int, tile_n: int) -> int:
-        return self.batches * self.tile_rows(tile_m) * ceil_div(self.n, tile_n)
+        return self.batches * self.tile_rows(tile_m) * self.tile_columns(tile_n)
 
     @property
     def index_type(self) -> str:
@@ -133,7 +137,7 @@ class Gemm:
             arguments.add(name, "Index", size)
         arguments.add("tiles", "u32", self.tile_count(tile_m, tile_n))
         arguments.add("tile_rows", "u32", self.tile_rows(tile_m))
-        arguments.add("tile_columns", "u32", ceil_div(self.n, tile_n))
+        arguments.add("tile_columns", "u32", self.tile_columns(tile_n))
 
     @property
     def ranks(self) -> dict[str, int]:
@@ -194,7 +198,7 @@ class MatrixGemm(Gemm):
             a, b, rows, columns = b, a, columns, rows
         batch, rows = _fold_batch(batch, rows, a, b)
         batch, columns = _fold_batch(batch, columns, b, a)
-        if not a.metadata and is_stored_by_columns(group, rows):
+        if not a.metadata and group.product_count == 1 and is_stored_by_columns(group, rows):
             a, b, rows, columns = b, a, columns, rows
 
         tables = [each.strides for each in group.strided]

@@ -1,6 +1,7 @@
 """Scheduling a product on the Hopper loop."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from hipgraph_hip.arguments import TensorMap
@@ -54,6 +55,9 @@ def matrix_candidates(gemm: MatrixGemm, target: Target) -> Candidates:
     maps = {name: found for name, found in _mapped_operands(gemm).items() if found}
     fields: list[FieldSpec] = [(name, "TensorMap", found.tensor_map) for name, found in maps.items()]
     fields += [(f"{name}_batch_strides", "Index", found.planes) for name, found in maps.items()]
+    assert gemm.group.product
+    twin = gemm.group.product.arrays.get("twin")
+    fields += [("twin", "TensorMap", replace(maps["b"].tensor_map, array=twin))] if twin else []
     settings = {"A_K_MAJOR": gemm.a.is_k_major, "B_K_MAJOR": gemm.b.is_k_major}
     wgmma = Wgmma(gemm.a.access.data_type, gemm.b.access.data_type, gemm.metadata is not None)
     return hopper_candidates(gemm, Operands("matmul", ["matmul/hopper_operands"], settings, fields), wgmma, target)
@@ -114,6 +118,7 @@ def _kernel(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Target, tile: 
     method = (
         f"Hopper {operands.title} loop, {wgmma}, {tile.m} x {tile.n} tiles, {stages}-stage"
         + ", consumers take turns" * (tile.takes_turns and tile.splits == 1)
+        + ", two products" * (gemm.group.product_count > 1)
         + f", k split {tile.splits} ways" * (tile.splits > 1)
         + f", clusters of {tile.cluster}" * (tile.cluster > 1)
     )

@@ -112,11 +112,12 @@ def ranked_tiles(gemm: Gemm, wgmma: Wgmma, target: Target, staging: Staging, *, 
     all_stages = ceil_div(gemm.k, wgmma.stage_k)
     unstaged = sum(store not in staging.arrays for store in gemm.group.stores)
     epilogue_per_element = _CYCLES_PER_VALUE * len(gemm.group.values) + _CYCLES_PER_UNSTAGED_ELEMENT * unstaged
+    epilogue_per_sum = epilogue_per_element / gemm.group.product_count
 
     def cost(tile: Tile) -> float:
         """Roughly the cycles that the busiest multiprocessor takes. One that idles leaves L2 to the others."""
         rounds = gemm.tile_count(tile.m * tile.cluster, tile.n) / _resident_clusters(tile, target)
-        stages, epilogue = ceil_div(all_stages, tile.splits), tile.m * tile.n * epilogue_per_element
+        stages, epilogue = ceil_div(all_stages, tile.splits), tile.m * tile.n * epilogue_per_sum
         saved = _SAVED_BY_SHARING * (tile.cluster > 1) * tile.n * wgmma.stage_k * wgmma.b.size
         multiplying = math.ceil(rounds) * tile.m * (tile.n + _COLUMNS_LOST) * _CYCLES_PER_STAGE_AND_ELEMENT
         loop = stages * max(multiplying, rounds * (wgmma.stage_bytes(tile) - saved) / _BYTES_PER_CYCLE)
@@ -131,11 +132,12 @@ def ranked_tiles(gemm: Gemm, wgmma: Wgmma, target: Target, staging: Staging, *, 
         tiles, others = [tile for tile in _WAITING_TILES if stage_count(wgmma, tile, target, staging) > 1], []
     else:
         tiles, others = (_NARROW_TILES, []) if gemm.n <= PANEL else (_TILES, _OTHER_TILES)
+    tiles, others = ([t for t in each if t.n % (PANEL * gemm.group.product_count) == 0] for each in (tiles, others))
     others = [tile for tile in others if all_stages >= tile.splits * _LEAST_STAGES_PER_SPLIT or tile.splits == 1]
     if not m_may_vary:
         return sorted([*tiles, *others], key=cost)
     # The last tile is for few rows. It splits k if one row of such tiles would leave most of the GPU idle.
     *larger, smallest = tiles
-    busy = _BLOCKS_THAT_FILL_MEMORY // ceil_div(gemm.n, smallest.n)
+    busy = _BLOCKS_THAT_FILL_MEMORY // gemm.tile_columns(smallest.n)
     splits = max(1, min(_MOST_SPLITS, busy, all_stages // _LEAST_STAGES_PER_SPLIT))
     return list(dict.fromkeys([*sorted([*larger, smallest._replace(splits=splits)], key=cost), smallest, *others]))
