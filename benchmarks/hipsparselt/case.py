@@ -151,10 +151,15 @@ class Case:
         """Set for a case that only tests hipSPARSELt's C interface."""
         if self.function.endswith("_bad_arg") or self.function.startswith("aux_"):
             return "it tests hipSPARSELt's handles and pointers"
-        matrices = [self.a, self.b, self.c, self.d, *[self.gate] * self.gate_residual, *[self.bias] * self.bias_vector]
-        has_shape = "*" not in (self.transA, self.transB) and self.K % 4 == 0 and all(x.is_valid for x in matrices)
-        has_result = (self.batches == 1 or self.d.strides[0] > 0) and (self.c == self.d or not self.inEqualOut)
-        return None if has_shape and has_result else "it tests hipSPARSELt's status for an invalid size"
+        used = [*"abcd", *["gate"] * self.gate_residual, *["bias"] * self.bias_vector]
+        faults = {
+            "a transpose of '*'": "*" in (self.transA, self.transB),
+            "a K that is not a multiple of 4": self.K % 4,
+            **{f"an invalid size, ld or stride of {role}": not getattr(self, role).is_valid for role in used},
+            "one D for several batches": self.batches > 1 and self.d.strides[0] == 0,
+            "C as a D of another layout or type": self.inEqualOut and self.c != self.d,
+        }
+        return next((f"it tests hipSPARSELt's status for {fault}" for fault in faults if faults[fault]), None)
 
     def _matrix(
         self, rows: int, columns: int, is_row_major: bool, ld: int | None, stride: int | None, data_type: str

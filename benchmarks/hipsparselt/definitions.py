@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
@@ -18,6 +19,8 @@ _INCLUDE = re.compile(r"^include\s*:\s*(\S+).*$", re.MULTILINE)
 _RANGE = re.compile(r"\s*(-?\d+)\s*\.\.\s*(-?\d+)\s*(?:\.\.\s*(-?\d+)\s*)?")
 _FIELD_TYPES = {field.name: field.type for field in fields(Case)}
 _CONVERTERS = {int: int, int | None: int, float: float, bool: bool}
+_LEFTOVERS = {"flags", "fortran", "spmm_algo", "workspace_size"}
+"""hipSPARSELt's files set these, but its own generator drops them."""
 
 
 class DefinitionError(Exception):
@@ -27,8 +30,12 @@ class DefinitionError(Exception):
 def load(path: Path) -> list[Case]:
     try:
         documents = [document for document in yaml.safe_load_all(_with_includes(path)) if document]
+        if not all(isinstance(document, dict) for document in documents):
+            raise ValueError("a document must be a mapping, with its cases under Tests")
         distinct = dict(itertools.chain.from_iterable(map(_keyed_cases, documents)))
-    except (OSError, yaml.YAMLError, RecursionError, AttributeError, TypeError, ValueError) as error:
+    except RecursionError:
+        raise DefinitionError(f"{path}: an include or an anchor leads back to itself") from None
+    except (OSError, yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
         raise DefinitionError(f"{path}: {error}") from None
     if not distinct:
         raise DefinitionError(f"{path}: it has no Tests")
@@ -48,14 +55,19 @@ def _keyed_cases(document: Entry) -> Iterator[tuple[str, Case]]:
     aliases = {name: meaning for name, meaning in declared if isinstance(meaning, str)} | {"default": "f32_r"}
     # These only steer hipSPARSELt itself, but cases that differ in them count as two.
     others = [name for argument in document.get("Arguments") or [] for name in argument if name not in _FIELD_TYPES]
+    named: set[str] = set()
     for test in document.get("Tests") or []:
         for entry in _expanded((document.get("Defaults") or {}) | test, merged, unexpanded):
             if any(_is_known_bug(entry, bug) for bug in document.get("Known bugs") or []):
                 entry["category"] = "known_bug"
+            named.update(entry)
             case = _case(entry, aliases)
             values = [value for name, value in vars(case).items() if not name.startswith(("ld", "stride_"))]
             layouts = [matrix.strides for matrix in (case.a, case.b, case.c, case.d, case.gate)]
             yield repr((values, layouts, [entry.get(name) for name in others])), case
+    # A misspelt option would else pass with no word that it was never tested.
+    for name in sorted(named - {*_FIELD_TYPES, *others, *_LEFTOVERS}, key=str):
+        logging.getLogger(__name__).warning("warning: %r is not a field of a case, and has no effect", name)
 
 
 def _expanded(entry: Entry, merged: Sequence[str | Mapping[str, str]], unexpanded: Sequence[str]) -> Iterator[Entry]:
@@ -104,7 +116,10 @@ def _case(entry: Entry, aliases: Mapping[str, str]) -> Case:
     values = {}
     for name, field_type in _FIELD_TYPES.items():
         if name in entry:
-            value = _CONVERTERS.get(field_type, str)(entry[name])
+            try:
+                value = _CONVERTERS.get(field_type, str)(entry[name])
+            except (TypeError, ValueError, OverflowError):
+                raise ValueError(f"{name} of the test {entry.get('name')!r} cannot be {entry[name]!r}") from None
             values[name] = value = aliases.get(value, value) if name.endswith("_type") else value
             if name in CHOICES and value not in CHOICES[name]:
                 known = ", ".join(map(str, CHOICES[name]))

@@ -26,7 +26,7 @@ def run(case: Case, backend: str, *, is_timed: bool = False) -> Outcome:
         return Outcome("failed", f"the function {case.function!r} is unknown")
     try:
         repeat = _CHECKS[case.operation](case, backend)
-    except (Failure, hg.HipGraphError) as error:
+    except (Failure, hg.HipGraphError, MemoryError) as error:
         return Outcome("failed", str(error))
     if not is_timed:
         return Outcome("passed")

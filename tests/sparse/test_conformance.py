@@ -87,6 +87,33 @@ def test_expansion(definitions):
     }
 
 
+def test_an_unknown_field_is_named(definitions, caplog):
+    load(definitions)
+    assert not caplog.messages
+    definitions.write_text("Tests: [{function: spmm, M: [8, 16], activaton_type: relu, flags: 1}]")
+    load(definitions)
+    assert caplog.messages == ["warning: 'activaton_type' is not a field of a case, and has no effect"]
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "reason"),
+    [
+        ({"transA": "*"}, "skipped", "a transpose of '*'"),
+        ({"K": 6}, "skipped", "multiple of 4"),
+        ({"ldb": 4}, "skipped", "stride of b"),
+        ({"gate_residual": True, "ldg": 4}, "skipped", "stride of gate"),
+        ({"function": "spmm_batched", "batch_count": 2, "stride_d": 0}, "skipped", "one D"),
+        ({"inEqualOut": True, "ldc": 24}, "skipped", "C as a D"),
+        ({"M": 1 << 54}, "failed", "Unable to allocate"),
+    ],
+    ids=str,
+)
+def test_a_case_that_cannot_run_says_why(change, status, reason):
+    outcome = run(replace(Case("spmm", M=16, N=16, K=16, transA="N", transB="N"), **change), "cpu")
+    assert outcome.status == status
+    assert reason in outcome.reason
+
+
 def test_the_command(definitions, capsys, tmp_path):
     assert main([str(definitions), "--list", "--category", "quick"]) == 0
     assert len(capsys.readouterr().out.splitlines()) == 11
@@ -112,6 +139,10 @@ def test_a_failure_sets_the_exit_status(definitions, capsys, monkeypatch):
         ("Tests: [", [], "tests.yaml"),
         ("Tests: []", [], "no Tests"),
         ("Tests: [{function: spmm, a_type: f4_r}]", [], "'f4_r'"),
+        ("Tests: [{name: t, function: spmm, M: .inf}]", [], "M of the test 't' cannot be inf"),
+        ("Tests: [{name: t, function: spmm, K: []}]", [], "K of the test 't' cannot be []"),
+        ("- function: spmm", [], "must be a mapping"),
+        ("include: tests.yaml", [], "leads back to itself"),
     ],
 )
 def test_bad_input(definitions, capsys, text, options, message):
