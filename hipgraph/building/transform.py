@@ -85,4 +85,4 @@ def _scale_type(element_type: DataType, scales: Sequence[Operand], options: Node
     declared = {scale.data_type for scale in scales if isinstance(scale, Tensor)}
     if element_type is DataType.HALF and declared == {DataType.HALF}:
         return DataType.HALF
-    return DataType.DOUBLE if DataType.DOUBLE in (element_type, *declared) else DataType.FLOAT
+    return DataType.DOUBLE if any(each.size == 8 for each in (element_type, *declared)) else DataType.FLOAT

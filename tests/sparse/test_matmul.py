@@ -9,6 +9,7 @@ import pytest
 import hipgraph as hg
 from hipgraph import agreement, sparse
 from hipgraph.cli import main
+from tests.hip.building import build
 from tests.numerics.running import HOST_BACKENDS, assert_same, graph_of, normal
 
 EITHER_SIDE = pytest.mark.parametrize("sparse_b", [False, True])
@@ -44,6 +45,20 @@ def test_it_is_the_dense_product_with_its_default_type(dims, dtype, result, spar
     assert not agreement.check(graph, inputs, [found])
     found.flat[-1] += 4
     assert agreement.check(graph, inputs, [found])
+
+
+@pytest.mark.parametrize("backend", HOST_BACKENDS)
+def test_a_runtime_beta_of_zero_can_ignore_c(backend):
+    a, b = operands((8, 16), (16, 8), sparse_b=False)
+    inputs = [*sparse.compress(a, axis=-1), b, np.full((8, 8), np.nan, np.float16)]
+    g = hg.Graph()
+    values, metadata, x, c = map(g.tensor_like, inputs)
+    beta = g.scalar("float32")
+    g.output(g.sparse_matmul((values, metadata), x) + g.where(beta, beta * c, 0.0))
+    plan = g.compile(backend)
+    assert_same(plan(*inputs, 0.0), a @ b)
+    assert_same(plan(*inputs[:3], np.ones((8, 8), np.float16), -2.0), a @ b - 2)
+    assert [len(build(g, arch).kernels) for arch in ("sm_90a", "gfx942")] == [1, 1]
 
 
 def test_a_defaulted_operand_narrows_to_the_values_type():

@@ -33,6 +33,8 @@ def test_integers_truncate_and_pass_through_the_scale_type(backend):
     assert run(backend, lambda g, b: g.transform(None, b, beta=2), small).tolist() == [[6, -6, 2, -2, 127, -128]]
     large = np.array([[2**24 + 1, -(2**24) - 3]], np.int32)
     assert run(backend, lambda g, a: g.transform(a, None), large).tolist() == [[2**24, -(2**24) - 4]]
+    wide = np.array([[2**53 - 1, -(2**40) - 1]], np.int64)
+    assert run(backend, lambda g, a: g.transform(a, None), wide).tolist() == wide.tolist()
 
 
 @pytest.mark.parametrize("backend", HOST_BACKENDS)
