@@ -35,6 +35,8 @@ class Draft:
         """Each output of `Graph.output`, with the tensor that it was asked to mark."""
         self.marked: set[Tensor] = set()
         """The values of `marks`."""
+        self.by_products: set[Tensor] = set()
+        """Results that `Graph.grad` could not avoid, and that nobody asked for. They are never outputs."""
         self.finished: Program | None = None
         self._uids: dict[int, Tensor] = {}
         self._names: dict[str, Tensor] = {}

@@ -86,7 +86,7 @@ def _unconsumed_results(draft: Draft, consumed: set[Tensor]) -> dict[Tensor, Ten
     return {
         replace(t, data_type=draft.types.output(t), strides=output_strides(draft, t), is_virtual=False): t
         for t in results
-        if t not in consumed
+        if t not in consumed and t not in draft.by_products
     }
 
 
