@@ -1,0 +1,48 @@
+"""`python -m tests.compatibility.keep` adds what this version's folder lacks. It never overwrites a file.
+
+For each graph of tests/every_op.py that is both forms, seeded inputs, and the reference backend's results.
+"""
+
+import sys
+from importlib import metadata
+
+import numpy as np
+
+from hipgraph.cli import tensor_files
+from hipgraph.cli.inputs import completed
+from tests import every_op
+from tests.compatibility import FOLDER, interface
+
+
+def keep(folder, names):
+    """Returns the names that it added."""
+    folder.mkdir(exist_ok=True)
+    missing = [name for name in (*names, "interface") if not any(folder.glob(f"{name}.*"))]
+    for name in missing:
+        if name == "interface":
+            (folder / "interface.txt").write_text(interface.as_text(interface.current()))
+        else:
+            _keep_graph(folder, name)
+    return missing
+
+
+def _keep_graph(folder, name):
+    graph = every_op.graph(name)
+    inputs, keys = completed(graph, {}, seed=0), tensor_files.keys(graph)
+    results = graph.compile("reference")(*inputs)
+    results = results if isinstance(results, tuple) else (results,)
+    given = {
+        keys[tensor]: np.full(1, value, tensor.data_type.numpy) if tensor.is_runtime_scalar else value
+        for tensor, value in zip(graph.inputs, inputs, strict=True)
+    }
+    graph.save(folder / f"{name}.hgraph")
+    graph.save(folder / f"{name}.json")
+    tensor_files.write_safetensors(folder / f"{name}.inputs.safetensors", given)
+    expected = {keys[tensor]: result for tensor, result in zip(graph.outputs, results, strict=True)}
+    tensor_files.write_safetensors(folder / f"{name}.expected.safetensors", expected)
+
+
+if __name__ == "__main__":
+    target = FOLDER / f"v{metadata.version('hipgraph')}"
+    added = keep(target, every_op.BUILDERS)
+    print("added", *added) if added else sys.exit(f"{target} is complete, and kept files are never overwritten")

@@ -1,0 +1,245 @@
+"""Tiny graphs that between them have every op. Files are fuzzed from them, and kept from each version."""
+
+import hipgraph as hg
+from hipgraph.ops import PointwiseMode
+
+BUILDERS = {}
+
+
+def graph(name: str) -> hg.Graph:
+    g = hg.Graph(name)
+    results = BUILDERS[name](g, lambda *dims, of="float32", **options: g.tensor(dims, of, **options))
+    for index, result in enumerate(results if isinstance(results, tuple | list) else [results]):
+        g.output(result, name=f"out{index}")
+    return g
+
+
+def _sample(build):
+    BUILDERS[build.__name__] = build
+
+
+@_sample
+def matmul(g, t):
+    return g.relu(t(2, 3, 8, of="bfloat16") @ t(1, 8, 5, of="bfloat16", strides=[48, 1, 9]))
+
+
+@_sample
+def pointwise(g, t):
+    x = t(3, 4, of="float16")
+    scaled = g.pointwise(x * g.scalar("float32"), mode="relu_fwd", relu_upper_clip=0.5, relu_lower_clip_slope=0.25)
+    return g.where(t(1, 4, of="bool"), scaled, -2.5)
+
+
+@_sample
+def integers(g, t):
+    x = t(3, 4, of="int32")
+    return g.gen_index(x, 1) + x @ t(4, 4, of="int8")
+
+
+@_sample
+def every_mode(g, t):
+    x, y, mask = t(6), t(6), t(6, of="bool")
+    modes = [mode for mode in PointwiseMode if mode is not hg.GEN_INDEX]
+    return [g.pointwise(*(x, y, mask)[: mode.arity], mode=mode) for mode in modes]
+
+
+@_sample
+def every_reduction(g, t):
+    x = t(2, 5)
+    return [g.reduction(x, mode=mode, axes=[1]) for mode in hg.ReductionMode]
+
+
+@_sample
+def every_type(g, t):
+    x = t(8)
+    return [g.cast(x, data_type) for data_type in hg.DataType]
+
+
+@_sample
+def functions(g, t):
+    return g.cos(g.pow(t(2, 3), t(3)))
+
+
+@_sample
+def views(g, t):
+    return g.reshape(g.permute(t(2, 3, 4), [2, 0, 1]), [4, 6])
+
+
+@_sample
+def slices(g, t):
+    return g.broadcast_to(t(5, 6)[1:2, ::-2], [2, 4, 3])
+
+
+@_sample
+def concat(g, t):
+    return g.concat([t(2, 3), t(2, 4)], axis=1)
+
+
+@_sample
+def gather(g, t):
+    return g.gather(t(5, 3), t(2, 4, of="int64"), axis=0)
+
+
+@_sample
+def gather_backward(g, t):
+    table = t(5, 3)
+    return g.grad(g.gather(table, t(4, of="int32"), axis=0), table, t(4, 3))
+
+
+@_sample
+def scatter(g, t):
+    return g.scatter(t(5, 3), t(2, of="int32"), t(2, 3), axis=0)
+
+
+@_sample
+def reduction(g, t):
+    return g.reduction(t(2, 3, 4), mode="norm2", axes=[0, 2])
+
+
+@_sample
+def cumsum(g, t):
+    return g.cumsum(t(3, 5), 1)
+
+
+@_sample
+def layernorm(g, t):
+    return g.layernorm(t(3, 8), t(1, 8), t(1, 8), stats=True)
+
+
+@_sample
+def rmsnorm(g, t):
+    return g.rmsnorm(t(3, 8, of="float16"), t(1, 8), stats=True)
+
+
+def _per_channel(t, count):
+    return [t(1, 3, 1) for _ in range(count)]
+
+
+@_sample
+def batchnorm(g, t):
+    return g.batchnorm(t(2, 3, 4), *_per_channel(t, 2), stats=True, running=_per_channel(t, 2), momentum=0.25)
+
+
+@_sample
+def batchnorm_inference(g, t):
+    return g.batchnorm_inference(t(2, 3, 4), *_per_channel(t, 4))
+
+
+@_sample
+def batchnorm_inference_variance(g, t):
+    return g.batchnorm_inference_variance_ext(t(2, 3, 4), *_per_channel(t, 4))
+
+
+@_sample
+def layernorm_backward(g, t):
+    return g.layernorm_backward(t(3, 8), t(3, 8), t(1, 8))
+
+
+@_sample
+def rmsnorm_backward(g, t):
+    return g.rmsnorm_backward(t(3, 8), t(3, 8), t(1, 8), inv_rms=t(3, 1), dbias=True)
+
+
+@_sample
+def batchnorm_backward(g, t):
+    return g.batchnorm_backward(t(2, 3, 4), t(2, 3, 4), t(1, 3, 1), mean=t(1, 3, 1), inv_variance=t(1, 3, 1))
+
+
+@_sample
+def convolution(g, t):
+    return g.conv_fprop(t(1, 4, 5, 6), t(8, 2, 3, 2), padding=1, stride=[2, 1], dilation=[1, 2])
+
+
+@_sample
+def convolution_data_gradient(g, t):
+    return g.conv_dgrad(t(2, 5, 4), t(5, 6, 3), [2, 6, 7], padding=1, stride=2)
+
+
+@_sample
+def convolution_weight_gradient(g, t):
+    return g.conv_wgrad(t(2, 5, 4), t(2, 6, 7), [5, 6, 3], padding=1, stride=2, mode="convolution")
+
+
+@_sample
+def max_pooling(g, t):
+    return g.max_pool(t(1, 2, 5, 6), 3, padding=1, stride=2, indices=True)
+
+
+@_sample
+def average_pooling(g, t):
+    return g.avg_pool(t(2, 5, 7), 3, padding=1, stride=2, count_include_pad=False)
+
+
+@_sample
+def pooling_backward(g, t):
+    index = t(2, 5, 3, of="int32")
+    return g.resample_bwd(t(2, 5, 3), [2, 5, 7], 3, stride=2, mode="maxpool", index=index)
+
+
+@_sample
+def sparse_matmul(g, t):
+    return g.sparse_matmul((t(3, 8, of="float16"), t(3, 2, of="uint8")), t(16, 5, of="float16"))
+
+
+@_sample
+def quantize(g, t):
+    return g.block_scale_quantize(t(3, 8), block_size=4)
+
+
+@_sample
+def dequantize(g, t):
+    return g.block_scale_dequantize(t(3, 8, of="fp4_e2m1"), t(3, 2, of="fp8_e8m0"), block_size=4) @ t(8, 5)
+
+
+@_sample
+def experts(g, t):
+    routing = {"token_index": t(1, 6, 1, of="int32"), "token_ks": t(1, 6, 1, of="int32"), "top_k": 2}
+    return g.moe_grouped_matmul(t(1, 6, 4), t(3, 4, 5), t(3, 1, 1, of="int32"), **routing)
+
+
+@_sample
+def experts_backward(g, t):
+    return g.moe_grouped_matmul_bwd(t(1, 6, 5), t(1, 6, 4), t(3, 1, 1, of="int32"))
+
+
+def _qkv(t):
+    return t(2, 4, 3, 8, of="float16"), t(2, 1, 5, 8, of="float16"), t(2, 1, 5, 8, of="float16")
+
+
+def _lengths(t):
+    return t(2, 1, 1, 1, of="int32")
+
+
+@_sample
+def attention(g, t):
+    return g.sdpa(*_qkv(t), causal="bottom_right", window=3, bias=t(1, 4, 3, 5), sinks=t(1, 4, 1, 1), stats=True)
+
+
+@_sample
+def attention_dropout(g, t):
+    return g.sdpa(*_qkv(t), alibi=True, causal="top_left", dropout=hg.Dropout(0.25, seed=7, offset=3))
+
+
+@_sample
+def attention_paged(g, t):
+    table = t(2, 1, 3, 1, of="int32")
+    q, pool = t(2, 1, 1, 8, of="bfloat16"), t(7, 1, 4, 8, of="bfloat16")
+    return g.sdpa(q, pool, pool, seq_len_kv=_lengths(t), paging=hg.Paging(table, table))
+
+
+@_sample
+def attention_ragged(g, t):
+    x, lengths = g.ragged_tensor([2, 1, 5, 8], "float16", offsets=t(3, 1, 1, 1, of="int32")), _lengths(t)
+    return g.sdpa(t(2, 1, 5, 8, of="float16"), x, x, seq_len_q=lengths, seq_len_kv=lengths)
+
+
+@_sample
+def attention_fp8(g, t):
+    q, k = t(1, 2, 3, 16, of="fp8_e4m3"), t(1, 2, 5, 16, of="fp8_e4m3")
+    return g.sdpa(q, k, k, fp8=hg.Fp8Scales(descale_q=0.5, descale_v=t(1, 1, 1, 1)), data_type="float32")
+
+
+@_sample
+def attention_backward(g, t):
+    o, do = t(2, 4, 3, 8, of="float16"), t(2, 4, 3, 8, of="float16")
+    return g.sdpa_backward(*_qkv(t), o, do, t(2, 4, 3, 1), causal="bottom_right", bias=t(1, 4, 3, 5), dbias=True)
