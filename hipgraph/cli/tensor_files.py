@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from hipgraph import layout, packing
 from hipgraph.data_types import DataType, as_data_type
+from hipgraph.drawing.text import printable
 from hipgraph.errors import FormatError, GraphError
 from hipgraph.format import files, kinds, records
 from hipgraph.graph import Graph
@@ -64,7 +65,7 @@ def read_safetensors(path: Path) -> dict[str, Mapping[str, Any]]:
         # `safetensors.numpy.load` lacks the types that come from `ml_dtypes`.
         return dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
-        raise FormatError(f"{str(path)!r} is not a whole safetensors file: {error}") from None
+        raise FormatError(f"{str(path)!r} is not a whole safetensors file: {printable(str(error))}") from None
 
 
 def array_for(tensor: Tensor, entry: Any) -> Any:
@@ -101,7 +102,7 @@ def read_npy(path: Path) -> NDArray[Any]:
     try:
         array: NDArray[Any] = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     except _NPY_ERRORS as error:
-        raise FormatError(f"{str(path)!r} is not a whole .npy file of numbers: {error}") from None
+        raise FormatError(f"{str(path)!r} is not a whole .npy file of numbers: {printable(str(error))}") from None
     if array.dtype == np.dtype("V2"):  # what `numpy.save` makes of bfloat16
         return array.view(DataType.BFLOAT16.numpy)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())

@@ -45,7 +45,7 @@ def contents(graph: hg.Graph) -> Any:
             node.name,
             node.op,
             node.compute_data_type,
-            {port: t.uid for port, t in {**node.inputs, **node.outputs}.items()},
+            sorted((port, t.uid) for port, t in {**node.inputs, **node.outputs}.items()),
         )
         for node in graph.nodes
     ]

@@ -1,68 +1,12 @@
-"""Damaged data gives a FormatError or a checked graph, and never another exception."""
+"""Each kind of damage gives a FormatError that names it. tests/fuzzing looks for the kinds that nobody thought of."""
 
-import json
-import random
 import struct
 
-import flatbuffers
 import pytest
 
 import hipgraph as hg
-from tests.format.samples import as_document, dense_layer, every_feature
-
-
-def loads(data):
-    """Whether `data` loads. What does must also save and load again."""
-    try:
-        saved = hg.Graph.deserialize(data).serialize()
-    except hg.FormatError:
-        return False
-    assert hg.Graph.deserialize(saved).serialize() == saved
-    return True
-
-
-def test_every_truncation():
-    binary, text = every_feature().serialize(), json.dumps(as_document(dense_layer()))
-    # Only padding follows the zero byte that ends the last string.
-    assert not any(loads(binary[:size]) for size in range(len(binary.rstrip(b"\0")) + 1))
-    assert not any(loads(text[:size]) for size in range(len(text)))
-
-
-def test_seeded_mutations_of_bytes():
-    rng, original = random.Random(0), every_feature().serialize()
-    words = [0, 1, 4, 8, 0xFFFF, 2**31 - 1, 2**31, 2**32 - 4, 2**32 - 1]
-    outcomes = set()
-    for _ in range(600):
-        data = bytearray(original)
-        for _ in range(rng.randint(1, 3)):
-            if rng.random() < 0.5:
-                data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
-            else:
-                struct.pack_into("<I", data, rng.randrange(0, len(data), 4), rng.choice(words))
-        outcomes.add(loads(data))
-    assert outcomes == {True, False}
-
-
-def places(value):
-    for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-        yield value, key
-        if isinstance(child, dict | list):
-            yield from places(child)
-
-
-def test_seeded_mutations_of_json_values():
-    rng, original = random.Random(0), json.dumps(as_document(every_feature()))
-    values = [None, True, 0, 1, 3, -1, 0.5, 1e300, 2**63, 10**400, "", "nan", "int8", "add", [], [0], [[1]], {}]
-    outcomes = set()
-    for _ in range(600):
-        document = json.loads(original)
-        container, key = rng.choice(list(places(document)))
-        if rng.random() < 0.2:
-            del container[key]
-        else:
-            container[key] = rng.choice(values)
-        outcomes.add(loads(json.dumps(document)))
-    assert outcomes == {True, False}
+from hipgraph.format import binary_reader, binary_writer, json_writer, records, schema
+from tests.format.samples import dense_layer
 
 
 def damaged(offset, replacement):
@@ -91,18 +35,56 @@ def test_each_rule_of_the_verifier(data, message):
         hg.Graph.deserialize(data)
 
 
-def test_shared_offsets_cannot_decode_to_far_more_than_the_buffer():
-    builder = flatbuffers.Builder()
-    name = builder.CreateString("n" * 20_000)
-    builder.StartObject(2)
-    builder.PrependUOffsetTRelativeSlot(1, name, 0)
-    tensor = builder.EndObject()
-    builder.StartVector(4, 5000, 4)
-    for _ in range(5000):
-        builder.PrependUOffsetTRelative(tensor)
-    tensors = builder.EndVector()
-    builder.StartObject(5)
-    builder.PrependUOffsetTRelativeSlot(4, tensors, 0)
-    builder.Finish(builder.EndObject())
-    with pytest.raises(hg.FormatError, match="times its size"):
-        hg.Graph.deserialize(builder.Output())
+X, W, PRODUCT, Y = range(4)
+MATMUL, RELU = "matmul", "relu"
+
+
+@pytest.mark.parametrize("form", ["binary", "json"])
+@pytest.mark.parametrize(
+    ("part", "changes", "message"),
+    [
+        (RELU, {"in_0_tensor_uid": Y}, "cycle: relu_fwd 'clip' depends on its own result"),
+        (MATMUL, {"a_tensor_uid": Y}, "the nodes form a cycle"),
+        (MATMUL, {"b_tensor_uid": 77}, "its b is tensor 77, which the graph does not list"),
+        (RELU, {"out_0_tensor_uid": -1}, "its out_0 is tensor -1, which the graph does not list"),
+        (W, {"uid": X}, "more than one tensor has the uid 0"),
+        (MATMUL, {"c_tensor_uid": Y}, "both matmul and relu_fwd 'clip' produce"),
+        (X, {"virtual": True}, "which no node produces"),
+        (X, {"dims": (4, -4)}, "every dim must be positive"),
+        (X, {"dims": (0, 4)}, "every dim must be positive"),
+        (X, {"dims": ()}, "at least one dim"),
+        (X, {"strides": (4,)}, "need 2 strides"),
+        (X, {"strides": (-4, 1)}, "strides cannot be negative"),
+        (X, {"strides": (1 << 62, 1)}, "64-bit address space"),
+        (X, {"dims": (1 << 32, 1 << 32), "strides": (0, 0)}, "64-bit address space"),
+        (X, {"dims": (1 << 31, 4), "strides": (1 << 33, 1)}, "64-bit address space"),
+        (Y, {"strides": (0, 1)}, "its elements would overlap"),
+        (Y, {"strides": (3, 1)}, "its elements would overlap"),
+        (Y, {"strides": (6, 4)}, "its elements would overlap"),
+        (Y, {"dims": (4, 5)}, "cannot broadcast to the result"),
+    ],
+)
+def test_a_well_formed_file_of_a_broken_graph(form, part, changes, message):
+    g = hg.Graph()
+    g.output(g.relu(g.tensor([4, 4]) @ g.tensor([4, 4]), name="clip"))
+    graph = records.of_program(g._program)
+    matmul, relu = (node["attributes"].record for node in graph["nodes"])
+    {**dict(enumerate(graph["tensors"])), MATMUL: matmul, RELU: relu}[part].update(changes)
+    with pytest.raises(hg.FormatError, match=message):
+        hg.Graph.deserialize(json_writer.write(graph) if form == "json" else binary_writer.write(graph, schema.GRAPH))
+
+
+TABLES = (schema.GRAPH, schema.NODE, schema.TENSOR, *schema.NODE_ATTRIBUTES.members.values())
+
+
+@pytest.mark.parametrize(
+    ("table", "name"),
+    [(table, name) for table in TABLES for name, field in table.fields.items() if isinstance(field.type, schema.Enum)],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_every_enum_field_refuses_a_number_that_it_lacks(table, name):
+    field = table.fields[name]
+    raw = schema.Table(table.name, {name: schema.Field(field.slot, schema.SCALARS["byte"], 0)}, table.slot_count)
+    for number in (-1, len(field.type.members), 127):
+        with pytest.raises(hg.FormatError, match=f"{name} is {number}, a {field.type.name} that this version does not"):
+            binary_reader.read(binary_writer.write({name: number}, raw), table)

@@ -1,0 +1,43 @@
+"""A seeded sample of what `python -m tests.fuzzing` does at length."""
+
+import pytest
+
+from hipgraph.ops import OPS
+from tests import every_op
+from tests.fuzzing import checks, mutations
+from tests.fuzzing.campaign import Campaign
+from tests.random_graphs import Host
+from tests.tools import sample
+
+SEEDS = sample(range(3000), usually=range(400))
+
+
+def test_the_samples_have_every_op():
+    assert {type(node.op) for name in mutations.SAMPLES for node in every_op.graph(name).nodes} == set(OPS)
+
+
+@pytest.mark.parametrize("form", mutations.FORMS)
+def test_a_mutation_is_refused_or_runs_inside_its_buffers(form):
+    campaign = Campaign()
+    for seed in SEEDS:
+        campaign.mutate(seed, form)
+    assert not campaign.faults
+    assert min(campaign.tally["run on cpu"], campaign.tally[f"{form} mutations refused"]) > len(SEEDS) // 10
+
+
+@pytest.mark.parametrize("form", mutations.FORMS)
+@pytest.mark.parametrize("name", sample(mutations.SAMPLES[::4], usually=["gather"]))
+def test_a_truncation_is_refused(name, form):
+    campaign = Campaign()
+    campaign.truncate(name, form)
+    assert not campaign.faults
+
+
+def test_a_stray_write_would_be_seen():
+    class Careless(Host):
+        def download(self, buffer):
+            buffer[-1] ^= 1
+            return buffer
+
+    with pytest.raises(AssertionError, match="wrote outside"):
+        checks.run_inside_buffers(every_op.graph("gather"), "cpu", 0, Careless())
