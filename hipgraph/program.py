@@ -103,7 +103,9 @@ class Program:
         try:
             return tuple(self.nodes[index] for index in nx.lexicographical_topological_sort(dependencies))
         except nx.NetworkXUnfeasible:
-            culprit = self.nodes[nx.find_cycle(dependencies)[0][0]]
+            # find_cycle would be quadratic.
+            cycles = (part for part in nx.strongly_connected_components(dependencies) if len(part) > 1)
+            culprit = self.nodes[min([*map(min, cycles), *nx.nodes_with_selfloops(dependencies)])]
             raise GraphError(f"the nodes form a cycle: {culprit.label} depends on its own result") from None
 
 

@@ -67,6 +67,10 @@ class FusedStep(Step):
     def method(self) -> str:
         return f"one pass in cache-sized blocks, storing {', '.join(f't{t.uid}' for t in self.results)}"
 
+    @property
+    def stored(self) -> Sequence[Tensor]:
+        return self.results
+
     @cached_property
     def _instructions(self) -> list[_Instruction]:
         dead = dead_after([node] for node in self.nodes)

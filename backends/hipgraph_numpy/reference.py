@@ -4,14 +4,22 @@ from collections.abc import Sequence
 
 from hipgraph.agreement import Bounds, Oracle
 from hipgraph.backend import Options
+from hipgraph.footprint import HasBoundsFootprint, dense_size, peak_of, range_size
+from hipgraph.ops import Node, View
 from hipgraph.program import Program
-from hipgraph_numpy.bounds import output_bounds
+from hipgraph.tensor import Tensor
+from hipgraph_numpy.bounds import _MOST_ELEMENTS_TRIED, _chains_matmuls, output_bounds
+from hipgraph_numpy.bounds.coins import TRIALS
 from hipgraph_numpy.conversion import Array
 from hipgraph_numpy.evaluation import reference_arithmetic
 from hipgraph_numpy.steps import StepExecutable, WholeArrayStep
 
+# Bytes of float64 temporaries for each element, as measured.
+_BOUNDING = 40
+_TRYING = 22 * TRIALS
 
-class ReferenceBackend(Oracle):
+
+class ReferenceBackend(Oracle, HasBoundsFootprint):
     def describe(self) -> str:
         return "the host, node by node in float64"
 
@@ -21,3 +29,19 @@ class ReferenceBackend(Oracle):
 
     def bounds(self, program: Program, inputs: Sequence[Array], *, tf32: bool) -> list[Bounds]:
         return output_bounds(program, inputs, tf32=tf32)
+
+    def bounds_size(self, program: Program) -> int:
+        most_tried = _MOST_ELEMENTS_TRIED if _chains_matmuls(program) else 0
+
+        def kept(tensor: Tensor) -> int:
+            trials = TRIALS * dense_size(tensor) * (tensor.element_count <= most_tried)
+            return (range_size(tensor) + trials) * tensor.is_virtual
+
+        def passing(nodes: Sequence[Node]) -> int:
+            (node,) = nodes
+            if isinstance(node.op, View):
+                return 0
+            count, largest = node.result.element_count, max(t.element_count for t in (*node.operands, node.result))
+            return max(_BOUNDING * largest, _TRYING * count * (count <= most_tried))
+
+        return peak_of([[node] for node in program.live_nodes], kept, passing).size

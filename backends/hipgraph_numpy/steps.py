@@ -1,5 +1,6 @@
 """What both host backends compile to: a list of steps, each of which runs one or more nodes."""
 
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,12 +10,17 @@ import numpy as np
 
 from hipgraph.backend import HostExecutable
 from hipgraph.data_types import DataType
-from hipgraph.ops import Indexing, Node, View
+from hipgraph.errors import BackendError
+from hipgraph.footprint import HasFootprint, Peak, dense_size, peak_of
+from hipgraph.ops import Elementwise, Indexing, Node, View
 from hipgraph.ops.pointwise import is_copy
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 from hipgraph_numpy.conversion import Array
 from hipgraph_numpy.evaluation import evaluate_all
+
+_TOO_LARGE = re.compile("too big|too large|Maximum allowed")
+"""Where a size would overflow, NumPy raises ValueError."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,16 @@ class Step(ABC):
     @abstractmethod
     def method(self) -> str:
         """How it computes, in a few words."""
+
+    @property
+    @abstractmethod
+    def stored(self) -> Iterable[Tensor]:
+        """The results that it makes whole arrays of."""
+
+    @property
+    def temporary_size(self) -> int:
+        """Roughly the bytes that it needs besides its operands and results."""
+        return 0
 
     @property
     def name(self) -> str:
@@ -61,8 +77,26 @@ class WholeArrayStep(Step):
             return "values copied unchanged"
         return f"whole arrays, in {self.arithmetic}"
 
+    @property
+    def stored(self) -> Iterable[Tensor]:
+        return self.nodes[0].outputs.values() if self._data else ()
 
-class StepExecutable(HostExecutable):
+    @property
+    def temporary_size(self) -> int:
+        (node,) = self.nodes
+        if isinstance(node.op, View | Indexing) or is_copy(node) or not self._data:
+            return 0
+        converted = (tensor for tensor in (*self._data, node.result) if tensor.data_type is not self.arithmetic)
+        return self.arithmetic.size * sum(tensor.element_count for tensor in converted)
+
+    @property
+    def _data(self) -> Sequence[Tensor]:
+        """None for GEN_INDEX, whose result is a broadcast vector."""
+        (node,) = self.nodes
+        return node.op.data_operands(node.operands) if isinstance(node.op, Elementwise) else node.operands
+
+
+class StepExecutable(HostExecutable, HasFootprint):
     workspace_size = 0
 
     def __init__(
@@ -83,9 +117,20 @@ class StepExecutable(HostExecutable):
         offered = destinations | {tensor: destinations[output] for tensor, output in self._borrowed.items()}
         with np.errstate(all="ignore"):  # infinity, NaN and wrapping all have defined results
             for position, step in enumerate(self._steps):
-                values |= _delivered(step.run(values, offered), destinations)
+                try:
+                    values |= _delivered(step.run(values, offered), destinations)
+                except (MemoryError, ValueError) as error:
+                    if isinstance(error, ValueError) and not _TOO_LARGE.search(str(error)):
+                        raise
+                    raise _out_of_memory(step) from None
                 for tensor in self._dead_after[position]:
                     values.pop(tensor, None)  # what a step keeps to itself was never here
+
+    def peak(self) -> Peak:
+        own = {t for step in self._steps for t in step.stored if t.is_virtual and t not in self._borrowed}
+        temporaries = {step.nodes[0]: step.temporary_size for step in self._steps}
+        groups = [step.nodes for step in self._steps]
+        return peak_of(groups, lambda tensor: dense_size(tensor) * (tensor in own), lambda nodes: temporaries[nodes[0]])
 
     def explain(self) -> str:
         lines = [self._summary]
@@ -107,6 +152,16 @@ def dead_after(groups: Iterable[Sequence[Node]]) -> dict[int, list[Tensor]]:
     for tensor, position in last_use.items():
         dead[position].append(tensor)
     return dead
+
+
+def _out_of_memory(step: Step) -> BackendError:
+    node = step.nodes[-1]
+    largest = max((node.result, *node.operands), key=dense_size)
+    source = "" if largest is node.result else f" from {largest!r}"
+    return BackendError(
+        f"out of host memory while {node.label} computes {node.result!r}{source}, "
+        f"whose elements take {dense_size(largest):,} bytes"
+    )
 
 
 def _delivered(results: dict[Tensor, Array], destinations: Mapping[Tensor, Array]) -> dict[Tensor, Array]:

@@ -11,9 +11,10 @@ import typer
 from hipgraph import layout
 from hipgraph.arrays import OwnArray
 from hipgraph.arrays.numpy_arrays import empty
-from hipgraph.backend import DeviceExecutable
+from hipgraph.backend import DeviceExecutable, Options
 from hipgraph.cli import options, terminal
 from hipgraph.cli.inputs import gather_inputs
+from hipgraph.cli.room import plan_that_fits
 from hipgraph.data_types import DataType
 from hipgraph.graph import Graph, load
 from hipgraph.ops import (
@@ -46,7 +47,7 @@ def bench(
 ) -> None:
     """Time a graph, with its arrays already where it runs."""
     graph = load(file)
-    plan = graph.compile(backend, fuse=fuse, autotune=autotune, tf32=tf32)
+    plan = plan_that_fits(graph, backend, Options(None, fuse, autotune, tf32), draws=random_missing or not inputs)
     call_count, times = _measure(_batch_timer(graph, plan, gather_inputs(graph, inputs or (), seed, random_missing)))
     median = statistics.median(times)
 

@@ -49,7 +49,7 @@ def completed(graph: Graph, given: Mapping[Tensor, Any], seed: int) -> list[Any]
     missing = [tensor for tensor in graph.inputs if tensor not in given and tensor.value is None]
     values = {t: _checked(t, array) for t, array in {**given, **random_inputs(graph, missing, seed)}.items()}
     values = {tensor: values.get(tensor, tensor.value) for tensor in graph.inputs}
-    fill_saved(graph, values, missing, seed)
+    fill_saved(graph, values, set(missing), seed)
     return list(values.values())
 
 

@@ -11,6 +11,8 @@ from hipgraph.graph import Graph
 from hipgraph.plan import Plan
 from hipgraph.tensor import Tensor
 
+_BLOCK_ELEMENTS = 1 << 16  # so that a summary needs no memory to speak of
+
 
 def outputs_of(graph: Graph, plan: Plan, values: Sequence[Any]) -> dict[Tensor, NDArray[Any]]:
     results = plan(*values)
@@ -27,9 +29,13 @@ def summarise(graph: Graph, outputs: Mapping[Tensor, NDArray[Any]]) -> None:
 
 def _figures(array: NDArray[Any]) -> tuple[str, ...]:
     """The least, mean and greatest of the finite elements, and how many others there are."""
+    least, total, most, count = np.inf, 0.0, -np.inf, 0
     with np.errstate(all="ignore"):
-        array = array.astype(np.float32) if array.itemsize == 1 else array  # the narrowest types cannot be summed
-        finite = array[np.isfinite(array)]
-        figures = (finite.min(), finite.mean(dtype=np.float64), finite.max()) if finite.size else (np.nan,) * 3
-    others = array.size - finite.size
+        for block in np.nditer(array, ("external_loop", "buffered"), buffersize=_BLOCK_ELEMENTS):
+            values = np.asarray(block, np.float64)
+            finite = values[np.isfinite(values)]
+            least, most = finite.min(initial=least), finite.max(initial=most)
+            total, count = total + finite.sum(), count + finite.size
+    figures = (least, total / count, most) if count else (np.nan,) * 3
+    others = array.size - count
     return (*(f"{float(figure):.6g}" for figure in figures), f"{others:,}" if others else "")

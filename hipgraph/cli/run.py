@@ -11,10 +11,12 @@ from hipgraph.backend import Options
 from hipgraph.cli import golden, options, sweep, tensor_files, terminal
 from hipgraph.cli.inputs import gather_inputs
 from hipgraph.cli.outputs import outputs_of, summarise
+from hipgraph.cli.room import plan_that_fits
 from hipgraph.cli.verdicts import Finding, Verdict, judge
 from hipgraph.errors import BindingError, FormatError
 from hipgraph.format.bundles import Case, cases_in
 from hipgraph.graph import Graph, load
+from hipgraph.plan import Plan
 
 
 def run(
@@ -36,7 +38,8 @@ def run(
         graph = load(file)
         if case is not None:
             raise FormatError(f"--case picks from a bundle's folder, but {str(file)!r} is a file")
-        _run_one(graph, backend, Options(), gather_inputs(graph, inputs or (), seed, random_missing), {}, out, check)
+        plan = plan_that_fits(graph, backend, Options(), draws=random_missing or not inputs, checks=check)
+        _run_one(graph, plan, gather_inputs(graph, inputs or (), seed, random_missing), {}, out, check)
         return
 
     if inputs:
@@ -44,10 +47,11 @@ def run(
     cases = _chosen(cases_in(file), case)
     if len(cases) == 1:
         graph = Graph._of_program(cases[0].load())
+        plan = sweep.plan_of(cases[0], graph, backend, check=check)
         values, expected = golden.data_of(cases[0], graph, seed, random_missing)
         if not expected:
             terminal.say(f"case {cases[0].id!r} has no golden tensors to compare with")
-        _run_one(graph, backend, golden.options_of(cases[0]), values, expected, out, check)
+        _run_one(graph, plan, values, expected, out, check)
     elif out:
         raise FormatError(f"--out holds one case's outputs, but there are {len(cases)} cases; pick one with --case")
     else:
@@ -63,14 +67,12 @@ def _chosen(cases: list[Case], case_id: str | None) -> list[Case]:
 
 def _run_one(
     graph: Graph,
-    backend: str,
-    settings: Options,
+    plan: Plan,
     values: Sequence[Any],
     expected: golden.Arrays,
     out: Path | None,
     check: bool,
 ) -> None:
-    plan = graph.compile(backend, fuse=settings.fuse, tf32=settings.tf32)
     outputs = outputs_of(graph, plan, values)
     terminal.say(f"ran {terminal.counted(len(graph.nodes), 'node')} on {plan.backend}")
     summarise(graph, outputs)
@@ -80,7 +82,7 @@ def _run_one(
         keys = tensor_files.keys(graph)
         tensor_files.write_safetensors(out, {keys[tensor]: array for tensor, array in outputs.items()})
         terminal.say(f"wrote {out}")
-    _conclude(judge(graph, values, outputs, expected, check=check, tf32=settings.tf32))
+    _conclude(judge(graph, values, outputs, expected, check=check, tf32=plan._options.tf32))
 
 
 def _conclude(finding: Finding) -> None:

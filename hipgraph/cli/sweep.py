@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from hipgraph.backend import load_backend, resolve_backend
 from hipgraph.cli import golden, terminal
 from hipgraph.cli.outputs import outputs_of
+from hipgraph.cli.room import plan_that_fits
 from hipgraph.cli.verdicts import Finding, Verdict, judge
 from hipgraph.errors import HipGraphError
+from hipgraph.format import files
 from hipgraph.format.bundles import Case
 from hipgraph.graph import Graph
 from hipgraph.ops.node import node_label
+from hipgraph.plan import Plan
 
 
 def run_cases(cases: Sequence[Case], backend: str, seed: int, *, random_missing: bool, check: bool) -> int:
@@ -23,10 +26,10 @@ def run_cases(cases: Sequence[Case], backend: str, seed: int, *, random_missing:
     def run(case: Case) -> Finding:
         try:
             graph = Graph._of_program(case.load())
+            plan = plan_of(case, graph, backend, check=check)
             values, expected = golden.data_of(case, graph, seed, random_missing)
-            options = golden.options_of(case)
-            outputs = outputs_of(graph, graph.compile(backend, fuse=options.fuse, tf32=options.tf32), values)
-            finding = judge(graph, values, outputs, expected, check=check, tf32=options.tf32)
+            outputs = outputs_of(graph, plan, values)
+            finding = judge(graph, values, outputs, expected, check=check, tf32=plan._options.tf32)
             if finding.first_difference:
                 differences.append(f"case {case.id!r}, {node_label('graph', graph.name)}: {finding.first_difference}")
             return finding
@@ -53,6 +56,11 @@ def run_cases(cases: Sequence[Case], backend: str, seed: int, *, random_missing:
     if Verdict.UNCHECKED in counts:
         terminal.say("an unchecked case has no golden tensors; --check compares it with the reference")
     return max(verdict.exit_status for verdict in counts)
+
+
+def plan_of(case: Case, graph: Graph, backend: str, *, check: bool) -> Plan:
+    has_golden = any(files.exists(case.tensor_path(tensor)) for tensor in graph.outputs)
+    return plan_that_fits(graph, backend, golden.options_of(case), draws=True, checks=check or has_golden)
 
 
 def _tell(case: Case, finding: Finding) -> None:

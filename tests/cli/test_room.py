@@ -1,0 +1,126 @@
+"""A graph that cannot fit in memory is refused before its tensors are allocated."""
+
+import re
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+import hipgraph as hg
+from hipgraph import agreement
+from hipgraph.cli import room
+from hipgraph.cli.inputs import completed
+
+N = 1 << 13
+ROOM = 64 << 20
+
+
+def large_input(g):
+    return g.reduction(g.tensor([N, N]), mode="add", axes=[0])
+
+
+def large_output(g):
+    return g.tensor([N, 1]) + g.tensor([1, N])
+
+
+def large_intermediate(g):
+    return g.reduction(g.add(g.tensor([N, 1]), g.tensor([1, N]), name="table"), mode="add", axes=[0])
+
+
+def zero_strides(g):
+    return g.tensor([N, N], strides=[0, 0])[0]
+
+
+def huge_strides(g):
+    return -g.tensor([2, 2], strides=[1 << 40, 1])
+
+
+def reshaped_broadcast(g):
+    return g.reshape(g.broadcast_to(g.tensor([1, N]), [N, N]), [-1])[:4]
+
+
+def save(result):
+    g = hg.Graph()
+    g.output(result(g))
+    g.save("g.hgraph")
+
+
+@pytest.fixture
+def little_room(monkeypatch):
+    monkeypatch.setattr(room, "_host_limits", lambda: [(ROOM, "free")])
+
+
+@pytest.mark.parametrize("command", ["run g.hgraph", "run g.hgraph --backend reference", "bench g.hgraph"])
+@pytest.mark.parametrize(
+    ("result", "need"),
+    [
+        (large_input, f"{4 * N * N:,} for the inputs"),
+        (large_output, f"{4 * N * N:,} for the outputs"),
+        (large_intermediate, "for the intermediates, while"),
+        (zero_strides, f"{8 * N * N:,} for drawing a random input"),
+        (huge_strides, f"{4 * ((1 << 40) + 2):,} for the inputs"),
+        (reshaped_broadcast, "for the intermediates, while"),
+    ],
+)
+def test_it_is_refused_with_the_sizes(hipgraph, little_room, command, result, need):
+    save(result)
+    outcome, peak = with_peak(lambda: hipgraph(command))
+    assert outcome.status == 2
+    assert need in outcome.err
+    assert f"{ROOM:,} bytes are free" in outcome.err
+    assert peak < ROOM // 4
+
+
+def test_the_check_counts_only_when_it_is_asked_for(hipgraph, little_room):
+    save(lambda g: -g.tensor([1 << 21]))
+    assert hipgraph("run g.hgraph").status == 0
+    assert "for the check against the reference" in hipgraph("run g.hgraph --check").err
+
+
+def test_intermediates_count_only_while_they_live_and_views_not_at_all(hipgraph, little_room):
+    def result(g):
+        x = g.tensor([1 << 10, 1 << 10])
+        for _ in range(20):
+            x = x - g.reduction(x, mode="max", axes=[1])
+        return g.broadcast_to(x, [N, *x.dims])[0]
+
+    save(result)
+    assert hipgraph("run g.hgraph").status == 0
+
+
+def test_a_bundle_is_refused_too(hipgraph, little_room):
+    g = hg.Graph()
+    g.output(large_output(g))
+    Path("b").mkdir()
+    g.save("b/g.json")
+    assert f"{4 * N * N:,} for the outputs" in hipgraph("run b").err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limits come from /proc")
+def test_a_cap_on_the_address_space_counts(hipgraph):
+    save(lambda g: g.tensor([2 * N, 1]) + g.tensor([1, 2 * N]))
+    capped = 'ulimit -v 1000000; OPENBLAS_NUM_THREADS=1 "$0" -m hipgraph run g.hgraph'
+    done = subprocess.run(["sh", "-c", capped, sys.executable], capture_output=True, text=True, check=False)
+    assert done.returncode == 2
+    assert re.search(r"(?s)limit on its address space.*1,073,741,824 for the outputs", done.stderr)
+
+
+def with_peak(work):
+    tracemalloc.start()
+    try:
+        return work(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("result", [lambda g, x: g.gelu(x) + 1, lambda g, x: x @ x[:, :32] @ x[:32]])
+def test_the_estimates_are_near_what_is_used(result):
+    g = hg.Graph(io_data_type="float16")
+    g.output(result(g, g.tensor([256, 256])))
+    inputs, plan = completed(g, {}, 0), g.compile("reference")
+    output, running = with_peak(lambda: plan(*inputs))
+    _, checking = with_peak(lambda: agreement.report(g, inputs, [output]))
+    assert 1 / 3 < plan._executable.peak().size / running < 1.5
+    assert 1 / 3 < room._checking_size(g._program) / checking < 1.5
