@@ -15,6 +15,9 @@ from benchmarks.hipsparselt.case import Case
 from benchmarks.hipsparselt.definitions import DefinitionError, load
 from benchmarks.hipsparselt.running import Outcome, run
 from benchmarks.hipsparselt.sampling import sample
+from hipgraph.drawing.text import printable
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.sample is not None:
             cases = sample(cases, options.sample, options.seed)
         if options.list:
-            print(*cases, sep="\n")
+            print(*(printable(str(case)) for case in cases), sep="\n")
             return 0
         backend = _backend_named(options.backend)
         with options.csv.open("w", newline="", encoding="utf-8") if options.csv else contextlib.nullcontext() as table:
@@ -42,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `head`
         return 2
     except (DefinitionError, hg.BackendError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 2
     print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped")
     return 1 if counts["failed"] else 0
@@ -71,13 +74,20 @@ def _run_all(cases: Sequence[Case], backend: str, prints_times: bool, table: Tex
         outcome = run(case, backend, is_timed=prints_times or bool(writer))
         counts[outcome.status] += 1
         if writer:
-            writer.writerow([*vars(case).values(), backend, *outcome])
+            writer.writerow(map(_cell, [*vars(case).values(), backend, *outcome]))
         if outcome.status != "passed":
-            print(f"{outcome.status}: {case}: {outcome.reason}", flush=True)
+            print(printable(f"{outcome.status}: {case}: {outcome.reason}"), flush=True)
         elif prints_times:
             rate = "" if outcome.gflops is None else f", {outcome.gflops} GFLOP/s"
-            print(f"passed: {case}: {outcome.microseconds} us{rate}", flush=True)
+            print(printable(f"passed: {case}: {outcome.microseconds} us{rate}"), flush=True)
     return counts
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet runs text that starts as a formula does, even between quotes, unless an apostrophe comes first."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(_FORMULA_STARTS) + printable(value)
 
 
 if __name__ == "__main__":

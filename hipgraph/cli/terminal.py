@@ -3,16 +3,30 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TextIO
+from typing import Any, TextIO
 
+import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
+from typer.core import TyperGroup
 
 from hipgraph.drawing.text import printable
 
 _UNLIMITED_WIDTH = 10_000
+_UsageError: Any = typer.BadParameter.__base__  # click's or, in a newer Typer, that of its private copy
+
+
+class Commands(TyperGroup):
+    """Typer prints a usage error itself, and that may quote a file's name that a shell's glob brought."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except _UsageError as error:
+            error.message = printable(error.message)
+            raise
 
 
 def say(line: str = "") -> None:
@@ -56,4 +70,5 @@ def _console(stream: TextIO) -> Console:
 
 
 def _text(line: str, stream: TextIO) -> Text:
-    return Text(printable(line).encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+    encoding = stream.encoding or "utf-8"  # a StringIO has none
+    return Text(printable(line).encode(encoding, "backslashreplace").decode(encoding))
