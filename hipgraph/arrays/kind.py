@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hipgraph import layout
 from hipgraph.data_types import DataType, as_data_type
 from hipgraph.device import Allocation, Device, Location
 from hipgraph.errors import BindingError, GraphError
@@ -26,6 +27,18 @@ class Description(NamedTuple):
     is_writable: bool = True
     has_fp4_pairs: bool = False
     """Whether its library knows that these bytes hold two fp4 elements each."""
+    odd_strides: Strides | None = None
+    """A NumPy array's strides in bytes, if they are not whole elements. `strides` then has them rounded down."""
+
+    @property
+    def byte_strides(self) -> Strides:
+        return self.odd_strides or tuple(stride * self.data_type.size for stride in self.strides)
+
+    @property
+    def may_overlap_itself(self) -> bool:
+        if self.odd_strides:
+            return layout.may_overlap_itself((*self.dims, self.data_type.size), (*self.odd_strides, 1))
+        return layout.may_overlap_itself(self.dims, self.strides)
 
     @property
     def logical(self) -> Description:
@@ -48,7 +61,7 @@ class Description(NamedTuple):
             "version": 3,
             "data": (self.address, not self.is_writable),
             "shape": self.dims,
-            "strides": tuple(stride * size for stride in self.strides),
+            "strides": self.byte_strides,
             "typestr": f"u{size}",
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(self.data_type.numpy)

@@ -16,9 +16,10 @@ from hipgraph.tensor import Tensor
 class NumpyKind(Kind):
     def describe(self, array: NDArray[Any]) -> Description:
         data_type = element_type(array.dtype)
-        # Only `as_numpy` reaches a host array's elements, so a stride between two elements may be rounded.
         strides = tuple(stride // data_type.size for stride in array.strides)
-        return Description(array.ctypes.data, array.shape, strides, data_type, HOST, array.flags.writeable)
+        odd = array.strides if any(stride % data_type.size for stride in array.strides) else None
+        address, is_writable = array.ctypes.data, array.flags.writeable
+        return Description(address, array.shape, strides, data_type, HOST, is_writable, odd_strides=odd)
 
     def allocator(self, tensor: Tensor, like: Any, device: Device | None) -> Callable[[], tuple[Any, int]]:
         def allocate() -> tuple[NDArray[Any], int]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hipgraph import arrays, layout, packing
+from hipgraph import arrays, packing
 from hipgraph.arrays import Description
 from hipgraph.data_types import DataType, Number, as_number, round_number
 from hipgraph.device import HOST, Location
@@ -51,7 +51,7 @@ def _check(tensor: Tensor, found: Description, location: Location, is_output: bo
         raise BindingError(f"the address {found.address:#x} is not aligned to one {tensor.data_type} element")
     if is_output and not found.is_writable:
         raise BindingError("the output array is read-only")
-    if is_output and layout.may_overlap_itself(found.dims, found.strides):
+    if is_output and found.may_overlap_itself:
         raise BindingError(f"the output array's strides {list(found.strides)} make its elements overlap")
 
 

@@ -17,7 +17,7 @@ from hipgraph.device import HOST
 from hipgraph.errors import BindingError
 from hipgraph.running import staging
 from hipgraph.running.checks import check_scalar
-from hipgraph.running.overlap import in_place_outputs, overlap
+from hipgraph.running.overlap import overlap
 from hipgraph.running.runner import Runner, leading_array, result_form
 from hipgraph.tensor import DEFAULT_ALIGNMENT, Tensor
 
@@ -76,7 +76,7 @@ class GpuRunner(Runner):
         route = self._routes.get(key)
         if route is None:
             found = self.check_inputs(inputs) | self.check_outputs(outputs)
-            in_place = in_place_outputs(self.program, found)
+            in_place = self.sharing.in_place_outputs(found)
             by_tensor = dict(zip(tensors, values, strict=True))
             kind, _, location = leading_array(by_tensor, found)
             kind = arrays.NUMPY if location == HOST else kind
@@ -155,6 +155,8 @@ class GpuRunner(Runner):
         is_dense = layout.same_layout(found.dims, found.strides, layout.row_major(found.dims))
         if found.location != self.location or not is_dense or found.address % DEFAULT_ALIGNMENT:
             raise BindingError(f"the workspace must be a contiguous array on {self.location}, aligned to 16 bytes")
+        if not found.is_writable:
+            raise BindingError("the workspace is read-only")
         for tensor, value in zip(tensors, values, strict=True):
             if not tensor.is_runtime_scalar and overlap(found, arrays.describe(value)):
                 raise BindingError(f"the workspace overlaps the array of {tensor.label}")

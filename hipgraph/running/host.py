@@ -11,7 +11,6 @@ from hipgraph import packing
 from hipgraph.arrays.numpy_arrays import empty
 from hipgraph.backend import HostExecutable
 from hipgraph.errors import BackendError
-from hipgraph.running.overlap import in_place_outputs, is_only_scattered_into
 from hipgraph.running.runner import BoundArray, Runner, host_elements, host_view, leading_array, result_form
 from hipgraph.tensor import Tensor
 
@@ -32,8 +31,8 @@ class HostRunner(Runner):
         return [kind.finished(output, like) for output in outputs]
 
     def execute(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any, workspace: Any) -> None:
-        pairs = in_place_outputs(self.program, self.check_inputs(inputs) | self.check_outputs(outputs))
-        overwritten = {source for output, source in pairs if not is_only_scattered_into(self.program, output, source)}
+        pairs = self.sharing.in_place_outputs(self.check_inputs(inputs) | self.check_outputs(outputs))
+        overwritten = {source for output, source in pairs if not self.sharing.is_only_scattered_into(output, source)}
         self._run(inputs, outputs, overwritten)
 
     def keep(self, tensor: Tensor, array: Any) -> Any:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from hipgraph.arrays import NUMPY, Description, Kind, kind_of
 from hipgraph.device import HOST, Location
 from hipgraph.program import Program
 from hipgraph.running.checks import check_array, check_scalar
+from hipgraph.running.overlap import Sharing
 from hipgraph.tensor import Tensor
 
 
@@ -22,6 +24,10 @@ class Runner(ABC):
 
     program: Program
     location: Location
+
+    @cached_property
+    def sharing(self) -> Sharing:
+        return Sharing(self.program)
 
     @abstractmethod
     def call(self, inputs: Sequence[Any]) -> list[Any]:
