@@ -1,6 +1,7 @@
 """Timing a group's candidate kernels on the user's GPU, and remembering the winner."""
 
 import statistics
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from hipgraph.data_types import Number
 from hipgraph.device import Allocation
+from hipgraph.errors import BackendError
 from hipgraph.ops.sparse import POSITION_PAIRS
 from hipgraph.tensor import Tensor
 from hipgraph_hip.cache import cached, compile_all
@@ -26,6 +28,10 @@ _VALID_METADATA = POSITION_PAIRS[1] | POSITION_PAIRS[-2] << 4
 """The sparse instructions are undefined on just any bytes."""
 
 
+class _NoRoomError(Exception):
+    """Timing needs arrays of its own, which may not fit beside the caller's even though the plan would run."""
+
+
 @dataclass(frozen=True)
 class Autotuner:
     gpu: Gpu
@@ -39,7 +45,11 @@ class Autotuner:
             return kernels[0]
         layouts = [(array.dims, array.strides) for array in group.arrays]
         key = [self.gpu.name, self.compiler.identity(self.gpu.target), repr(layouts), *(k.source for k in kernels)]
-        return kernels[int(cached("tuning", key, lambda: b"%d" % self._fastest(group, kernels)))]
+        try:
+            return kernels[int(cached("tuning", key, lambda: b"%d" % self._fastest(group, kernels)))]
+        except _NoRoomError as error:
+            warnings.warn(f"{kernels[0].name} is not tuned: {error}", RuntimeWarning, stacklevel=1)
+            return kernels[0]
 
     def _fastest(self, group: Group, kernels: Sequence[Kernel]) -> int:
         binaries = compile_all(self.compiler, self.gpu.target, [kernel.source for kernel in kernels])
@@ -67,7 +77,10 @@ class Autotuner:
         sizes: dict[int, int] = {}
         for buffer in arrays:
             sizes[buffer.slot] = max(sizes.get(buffer.slot, 0), buffer.offset + buffer.size)
-        memory = {slot: Allocation(self.gpu, size) for slot, size in sizes.items()}
+        try:
+            memory = {slot: Allocation(self.gpu, size) for slot, size in sizes.items()}
+        except BackendError as error:
+            raise _NoRoomError(error) from None
         arguments = [1] * self.slot_count + [0]
         for buffer, array in arrays.items():
             base = memory[buffer.slot].address

@@ -20,12 +20,18 @@ _KERNELS = "kernels"
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("HIPGRAPH_CACHE_DIR") or platformdirs.user_cache_path("hipgraph"))
+    try:
+        return Path(os.environ.get("HIPGRAPH_CACHE_DIR") or platformdirs.user_cache_path("hipgraph"))
+    except RuntimeError:  # as for a container's user that the system does not know
+        raise BackendError("this user has no home folder for the kernel cache; set HIPGRAPH_CACHE_DIR") from None
 
 
 def cached(kind: str, key: Sequence[str], make: Callable[[], bytes]) -> bytes:
     """The entry for `key`, made and saved first if it is missing or damaged."""
-    path = _path(kind, key)
+    try:
+        path = _path(kind, key)
+    except BackendError:
+        return make()
     content = _read(path)
     if content is None:
         content = make()

@@ -80,8 +80,7 @@ def _keep_sources(source_file):
 
 def _call(function, arguments, named):
     if _stand_in:
-        _stand_in.calls.clear()
-        _stand_in.launches.clear()
+        _stand_in.forget()
     with mock.patch.dict(os.environ):
         try:
             return function(_stand_in, *arguments, **named)

@@ -12,6 +12,7 @@ import threading
 from collections import defaultdict, deque
 from ctypes import c_char_p, c_int, c_size_t, c_uint
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -81,6 +82,8 @@ class StandIn:
         self.archs = archs
         self.thread = _PerThread()
         self.memory = {}
+        self.capacity = MEMORY_SIZE
+        """The bytes that all allocations together may take."""
         self.modules = {}
         self.events = {}
         self.calls = []
@@ -101,6 +104,23 @@ class StandIn:
         stream = next(self._handles)
         self._streams[stream] = ordinal
         return stream
+
+    def adopt(self, array):
+        """Makes an array's memory an allocation without touching it, so it may be larger than the host's."""
+        self.memory[array.ctypes.data] = Memory(self.thread.ordinal, array.nbytes, array)
+        return array.ctypes.data
+
+    def allocated_bytes(self):
+        return sum(found.size for found in self.memory.values())
+
+    def forget(self):
+        """Empties the logs of calls and launches."""
+        self.calls.clear()
+        self.launches.clear()
+
+    def skipping_kernels(self):
+        """Within it, launches are checked and queued, but compute nothing."""
+        return mock.patch.object(HostKernel, "run", lambda *_: (0, None))
 
     def queued(self):
         """How much work waits on each (ordinal, stream)."""
@@ -145,7 +165,7 @@ class StandIn:
         struct.pack_into("256s", fields, _ARCH, self.archs[ordinal].encode())
 
     def hipMalloc(self, result: Address, size: c_size_t):
-        _require(size <= MEMORY_SIZE, Status.OUT_OF_MEMORY, "out of memory")
+        _require(self.allocated_bytes() + size <= self.capacity, Status.OUT_OF_MEMORY, "out of memory")
         owner = np.full(size + 512, 0xFF, np.uint8)  # NaN in every floating type
         address = owner.ctypes.data + -owner.ctypes.data % 256
         self.memory[address] = Memory(self.thread.ordinal, size, owner)
@@ -180,13 +200,15 @@ class StandIn:
 
     def hipModuleGetFunction(self, result: Address, module: Address, name: c_char_p):
         ordinal, binary = self.modules[module]
-        notes = kernel_notes(binary)
+        if module not in self._functions:
+            notes = kernel_notes(binary)
+            host_kernel = self._host_compiler.kernel(self._source_of(binary), notes[".name"], self.archs[ordinal])
+            assert [argument[".size"] for argument in notes[".args"]] == [host_kernel.parameters_size]
+            self._functions[module] = Function(ordinal, binary, notes, host_kernel)
+        notes = self._functions[module].notes
         _require(ordinal == self.thread.ordinal, Status.INVALID_HANDLE, "the module is another GPU's")
         _require(notes[".name"] == name.decode(), Status.NOT_FOUND, "named symbol not found")
-        host_kernel = self._host_compiler.kernel(self._source_of(binary), name.decode(), self.archs[ordinal])
-        assert [argument[".size"] for argument in notes[".args"]] == [host_kernel.parameters_size]
-        function = Address.from_address(result).value = next(self._handles)
-        self._functions[function] = Function(ordinal, binary, notes, host_kernel)
+        Address.from_address(result).value = module  # which has only this function
 
     def hipModuleLaunchKernel(
         self,
