@@ -3,14 +3,15 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 from hipgraph import layout, packing
-from hipgraph.backend import DeviceExecutable, Options, load_backend, resolve_backend
+from hipgraph.backend import DeviceExecutable, Options, load_backend
 from hipgraph.errors import BackendError
 from hipgraph.footprint import HasBoundsFootprint, HasFootprint, dense_size, range_size
 from hipgraph.graph import Graph
-from hipgraph.plan import Plan, compile_program
+from hipgraph.plan import Plan
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 
@@ -32,7 +33,7 @@ def plan_that_fits(graph: Graph, backend: str, options: Options, *, draws: bool,
     if checks:
         _check_host(program, arrays | {"the check against the reference": _checking_size(program)})
 
-    plan = compile_program(resolve_backend(backend), program, options)
+    plan = graph.compile(backend, **asdict(options))
     if isinstance(plan._executable, DeviceExecutable):
         _check_gpu(program, plan._executable)
     elif isinstance(plan._executable, HasFootprint):

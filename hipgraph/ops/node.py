@@ -6,6 +6,7 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import ClassVar, TypeVar
 
 from hipgraph.data_types import DataType
@@ -86,7 +87,7 @@ class Node:
         except GraphError as error:
             raise GraphError(f"{self.label}: {error}") from None
 
-    @property
+    @cached_property
     def operands(self) -> tuple[Tensor, ...]:
         return tuple(self.inputs[port] for port in self.op.input_ports_for(len(self.inputs)) if port in self.inputs)
 
@@ -100,7 +101,7 @@ class Node:
         """The main output."""
         return self.outputs[self.op.output_ports[0]]
 
-    @property
+    @cached_property
     def arithmetic_type(self) -> DataType:
         return self.op.arithmetic_type(self)
 

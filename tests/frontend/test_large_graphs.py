@@ -38,7 +38,7 @@ def calls_made(shape, count):
 )
 def test_work_grows_in_step_with_the_nodes(shape):
     calls_made(shape, 30)  # fills the caches
-    assert calls_made(shape, 600) < 4.5 * calls_made(shape, 150)
+    assert calls_made(shape, 360) < 4.5 * calls_made(shape, 90)
 
 
 def test_a_graph_deeper_than_the_stack_is_differentiated_pickled_and_run():

@@ -8,7 +8,7 @@ import hipgraph as hg
 from benchmarks import large_graphs
 from hipgraph_hip import cache
 from hipgraph_hip.fusion import fuser
-from hipgraph_hip.fusion.effort import MOST_EFFORT, MOST_EFFORT_IN_EPILOGUE, effort
+from hipgraph_hip.fusion.effort import MOST_EFFORT, MOST_SHARED_EFFORT, effort
 from hipgraph_hip.memory import WORKSPACE_SLOT, Buffer, plan_workspace, round_up
 from hipgraph_hip.target import Target
 from tests.hip.building import build
@@ -77,8 +77,17 @@ def test_costly_modes_make_shorter_kernels():
         x = g.sin(x)
     product, *maps = build(g).groups
     assert 1 < len(product.nodes) < len(maps[0].nodes) < 20
-    assert sum(map(effort, product.nodes)) <= MOST_EFFORT_IN_EPILOGUE
+    assert sum(map(effort, product.nodes)) <= MOST_SHARED_EFFORT
     assert all(sum(map(effort, group.nodes)) <= MOST_EFFORT for group in maps)
+
+
+def test_a_reduction_does_not_take_in_a_costly_chain():
+    g = hg.Graph()
+    x = g.tensor([64, 64])
+    for _ in range(6):
+        x = g.sin(x)
+    g.reduction(x, mode="add", axes=[1])
+    assert [bool(group.reduced) for group in build(g).groups] == [False, True]
 
 
 def test_equal_kernels_compile_once(tmp_path, monkeypatch):
