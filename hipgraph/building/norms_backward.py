@@ -7,7 +7,6 @@ from hipgraph import layout
 from hipgraph.building import arguments
 from hipgraph.building.norms import Norms
 from hipgraph.building.operations import NodeOptions
-from hipgraph.building.reductions import Reductions
 from hipgraph.data_types import DataType
 from hipgraph.ops import BatchnormBackward, LayernormBackward, Node, NormBackward, RMSNormBackward
 from hipgraph.ops.node import node_label
@@ -16,7 +15,7 @@ from hipgraph.ops.norms_backward import DEFAULT_EPSILON
 from hipgraph.tensor import Operand, Tensor
 
 
-class NormsBackward(Norms, Reductions):
+class NormsBackward(Norms):
     def layernorm_backward(
         self,
         dy: Tensor,
@@ -55,7 +54,9 @@ class NormsBackward(Norms, Reductions):
         with draft.step(node_label(RMSNormBackward.kind, options.get("name"))):
             count = trailing_axis_count(draft.own(x), draft.own(scale))
             if inv_rms is None:  # hipDNN's node cannot do without
-                inv_rms = self._inverse_rms(x, count, epsilon, options)
+                compute = options.get("compute_data_type")
+                y, inv_rms = self.rmsnorm(x, scale, epsilon=epsilon, stats=True, compute_data_type=compute)
+                draft.by_products.add(y)
             inputs = {
                 "dy": draft.own(dy),
                 "x": x,
@@ -82,12 +83,6 @@ class NormsBackward(Norms, Reductions):
     def _statistic_type(self, x: Tensor, options: NodeOptions) -> DataType:
         compute = self._compute(options, [x], has_integer_form=False)
         return DataType.DOUBLE if compute is DataType.DOUBLE else DataType.FLOAT
-
-    def _inverse_rms(self, x: Tensor, count: int, epsilon: Operand, options: NodeOptions) -> Tensor:
-        wide = self._statistic_type(x, options)
-        exact: NodeOptions = {"compute_data_type": wide, "data_type": wide}
-        mean_square = self.reduction(self.mul(x, x, **exact), mode="avg", axes=range(-count, 0), **exact)
-        return self.rsqrt(self.add(mean_square, epsilon, **exact), **exact)
 
     def _norm_backward(
         self, op: NormBackward, inputs: Mapping[str, Tensor], scale: Tensor, options: NodeOptions, *, dbias: bool = True

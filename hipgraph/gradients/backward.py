@@ -35,6 +35,7 @@ class Backward:
         self._terms: dict[Tensor, list[Tensor | Part]] = defaultdict(list)
         self._pending: list[Node] = []
         self._forward = list(self._draft.nodes)
+        self._positions = {node: at for at, node in enumerate(self._forward)}
         self._known = set(self._draft.tensors)
         self._push(self._forward)
 
@@ -42,7 +43,8 @@ class Backward:
     def building(self) -> Iterator[None]:
         """The steps of a formula are not rounded, and the forward nodes get their old form back on a failure."""
         draft, header = self._draft, self._draft.types.header
-        draft.types.header = replace(header, intermediate_data_type=None)
+        compute = DataType.DOUBLE if header.compute_data_type is DataType.DOUBLE else None
+        draft.types.header = replace(header, intermediate_data_type=None, compute_data_type=compute)
         try:
             yield
         except BaseException:
@@ -68,6 +70,7 @@ class Backward:
             gradients.append(draft.add_tensor(data_type, x.dims, layout.dense_like(x.dims, x.strides), is_virtual=True))
             draft.record(copy_node(value, gradients[-1]))
         self._keep_only(gradients)
+        draft.by_products.update(draft.tensors.keys() - self._known - set(gradients))
         return tuple(gradients)
 
     # For rules
@@ -99,7 +102,7 @@ class Backward:
         if not missing:
             return node
         saving = replace(node, op=op, outputs={**node.outputs, **missing})
-        draft.nodes[draft.nodes.index(node)] = saving
+        draft.nodes[self._positions[node]] = saving
         draft.producers.update(dict.fromkeys(saving.outputs.values(), saving))
         return saving
 

@@ -63,6 +63,27 @@ def test_an_intermediate_a_scalar_and_a_cast_have_gradients():
     assert dfactor == 1003
 
 
+@pytest.mark.parametrize("compute", ["float16", "bfloat16"])
+def test_a_graphs_16_bit_compute_type_does_not_reach_the_gradients(compute):
+    g = hg.Graph(compute_data_type=compute)
+    x, bias = g.tensor([2049, 33]), g.tensor([33])  # more elements than float16 can count
+    for gradient in (g.grad(g.reduction(x, mode="mean"), x), g.grad(x + bias, bias, 1)):
+        g.output(gradient)
+    dx, dbias = g.compile("cpu")(np.zeros(x.dims, np.float32), np.zeros(bias.dims, np.float32))
+    np.testing.assert_allclose(dx, 1 / x.element_count, rtol=1e-6)
+    np.testing.assert_array_equal(dbias, 2049)
+
+
+def test_with_nothing_marked_only_the_gradients_that_were_asked_for_are_outputs():
+    g = hg.Graph()
+    x, k, scale = g.tensor([1, 2, 3, 8]), g.tensor([1, 1, 5, 8]), g.tensor([8])
+    g.grad(g.sdpa(g.layernorm(x, scale), k, k), x, 1)
+    assert [t.dims for t in g.outputs] == [x.dims]
+    g = hg.Graph()
+    g.rmsnorm_backward(g.tensor([3, 8]), g.tensor([3, 8]), g.tensor([8]))
+    assert [t.dims for t in g.outputs] == [(3, 8), (8,)]
+
+
 def test_clamp_follows_hipdnn_at_its_corners():
     g = hg.Graph()
     x = g.tensor([4])
@@ -110,6 +131,7 @@ REFUSED = {
     ),
     "both the saved mean and inv_variance": lambda g, x: g.batchnorm_backward(x, x, g.tensor([3]), mean=g.tensor([3])),
     "its dy needs dims [2, 3, 4]": lambda g, x: g.layernorm_backward(g.tensor([3, 4]), x, g.tensor([4])),
+    "epsilon must be 0 or more": lambda g, x: g.rmsnorm_backward(x, x, g.tensor([4]), epsilon=-1),
     "an offset for each of 2 experts": lambda g, x: g.moe_grouped_matmul(g.tensor([5, 3]), x, integers(g, 3)),
     "must be an int32 array": lambda g, x: g.moe_grouped_matmul(g.tensor([5, 3]), x, g.tensor([2])),
     "top_k must be from 1 to the 2": lambda g, x: g.moe_grouped_matmul(g.tensor([5, 3]), x, integers(g, 2), top_k=3),
