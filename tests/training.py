@@ -47,7 +47,19 @@ def embedding(rows, width, tokens):
     return g
 
 
+def extreme_of_products(mode, kept=0):
+    """Its columns take several kernels. Only the last needs one product by itself, and so must fuse the other."""
+    g = hg.Graph()
+    products = [g.tensor([9000, 8]) * g.tensor([9000, 8]) for _ in range(2)]
+    x = g.add(*products)
+    gradient = g.grad(g.reduction(x, mode=mode, axes=0), x, 1)
+    g.output(gradient)
+    g.output(gradient * products[kept])
+    return g
+
+
 LARGE = {
+    "extreme": lambda: extreme_of_products("amax"),
     "embedding": lambda: embedding(3, 4, 1500),
     "layernorm": lambda: norm("layernorm", (2100, 48)),
     "layernorm_unsaved": lambda: norm("layernorm", (2100, 48), saved=None),

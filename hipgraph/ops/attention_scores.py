@@ -73,7 +73,7 @@ class AttentionOp(Op):
       [0, Sq] and [0, Skv]. What lies beyond them never reaches a result, even if it is NaN.
     - `sink_token` is [1, Hq, 1, 1]: one more logit in each row, unscaled, with no row of v. All statistics have it.
     - Dropout multiplies each probability by a mask and by `dropout_scale`. The mask is `dropout_mask`, or is drawn
-      from `seed` and `offset` by the formula in docs/ops.md. `rng_dump`, [B, Hq, Sq, Skv], gets the drawn mask.
+      from `seed` and `offset` as docs/attention.md says. `rng_dump`, [B, Hq, Sq, Skv], gets the drawn mask.
     - If a tensor at one of `ragged_ports` has `.ragged`, it is a contiguous flat array, and the input port
       `<port>_offsets` has an int32 or int64 for each batch along its axis 0. With r = tensor.ragged, element
       (b, h, s, d) is at offsets[b] * r.multiplier + (h, s, d) . r.strides[1:], in wrapping int64. A place outside

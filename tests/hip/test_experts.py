@@ -1,9 +1,12 @@
+from itertools import islice
+
 import pytest
 
-from hipgraph.backend import load_backend
-from hipgraph_hip.target import Target
 from tests.experts import forward, gradient
 from tests.hip.building import build
+from tests.hip.test_nvrtc import compiled
+from tests.matmuls import each_candidate
+from tests.tools import TESTS_ALL
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "gfx942"])
@@ -13,7 +16,10 @@ def test_all_experts_take_one_launch_and_no_workspace(make, arch):
     assert (len(built.kernels), built.workspace_size) == (1, 0)
 
 
-def test_the_forward_pass_is_on_the_hopper_loop():
-    (kernel,) = build(forward("bfloat16")).kernels
-    assert "Hopper" in kernel.method
-    assert load_backend("nvidia").runtime.compiler().compile(kernel.source, Target.named("sm_90a"))
+def test_the_forward_pass_is_on_the_hopper_loop_and_keeps_its_registers(nvrtc):
+    for built in islice(each_candidate(lambda: build(forward("bfloat16"))), None if TESTS_ALL else 1):
+        (kernel,) = built.kernels
+        assert "Hopper" in kernel.method
+        log = compiled(nvrtc, kernel, "sm_90a")
+        assert " 0 bytes spill stores" in log, kernel.method
+        assert "Potential Performance Loss" not in log, kernel.method

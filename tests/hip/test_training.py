@@ -6,7 +6,7 @@ import hipgraph as hg
 from tests.hip.building import build
 from tests.hip.test_nvrtc import compiled
 from tests.tools import sample
-from tests.training import LARGE, convolution, embedding, norm
+from tests.training import LARGE, convolution, embedding, extreme_of_products, norm
 
 
 def test_a_layernorms_gradients_take_one_pass_that_keeps_its_registers(nvrtc):
@@ -45,6 +45,12 @@ def test_a_weight_gradient_fills_the_gpu_and_copies_nothing_for_one_tap():
 
 def test_an_embeddings_gradient_needs_little_more_than_twice_dy():
     assert build(embedding(50257, 768, 8192)).workspace_size < 2.1 * 8192 * 768 * 4
+
+
+@pytest.mark.parametrize("mode", ["max", "min", "amax"])
+def test_a_tensor_that_is_compared_with_its_extreme_is_computed_once(mode):
+    kernels = build(extreme_of_products(mode)).kernels
+    assert sum("op::add(v" in kernel.source for kernel in kernels) == 1
 
 
 @pytest.mark.parametrize("name", sample(LARGE, usually=["wgrad"]))
