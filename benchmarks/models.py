@@ -7,6 +7,7 @@ It needs `transformers` and `timm`.
 import argparse
 import copy
 import gc
+import math
 import statistics
 import time
 import traceback
@@ -117,8 +118,11 @@ def print_kernel_times(function: Callable[[torch.Tensor], torch.Tensor], x: torc
         seconds(function, x)
     kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     kernels.sort(key=lambda event: event.time_range.start)
-    print(f"  {len(kernels)} kernels take {sum(event.device_time for event in kernels) / 1000:.2f} ms; each in us:")
-    print("  " + " ".join(f"{event.name[:24]}={event.device_time:.0f}" for event in kernels))
+    # A kernel that is launched early waits for the one before it, which is not its own time.
+    ends = [-math.inf, *(event.time_range.end for event in kernels)]
+    times = [e.time_range.end - max(e.time_range.start, last) for e, last in zip(kernels, ends, strict=False)]
+    print(f"  {len(kernels)} kernels take {sum(times) / 1000:.2f} ms; each in us:")
+    print("  " + " ".join(f"{event.name[:24]}={us:.0f}" for event, us in zip(kernels, times, strict=True)))
 
 
 def compiler(arguments: argparse.Namespace) -> Callable[..., Callable[..., torch.Tensor]]:

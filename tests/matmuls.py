@@ -35,6 +35,15 @@ def gated(m, k, n, data_type, layout="nt", batch=()):
     return g
 
 
+def broadcast_up(m, k, n, data_type, copies):
+    """Each of two products meets `copies` full-sized inputs, and is also an output itself."""
+    g = hg.Graph()
+    product = g.matmul(*operands(g, m, k, n, data_type, batch=(2,)))
+    g.output(product * g.tensor([copies, 2, m, n], data_type))
+    g.output(product)
+    return g
+
+
 def swiglu(m, k, n, data_type, layout="nt", batch=()):
     g = hg.Graph()
     x, w = operands(g, m, k, n, data_type, layout, batch)

@@ -10,6 +10,7 @@ from hipgraph_hip.arguments import MOST_ARGUMENT_BYTES
 from tests.hip.building import build, explained
 
 BF16 = hg.DataType.BFLOAT16
+from tests.matmuls import broadcast_up
 
 
 def linear(g, x, n):
@@ -209,3 +210,10 @@ def test_a_wrong_switch_is_an_error(monkeypatch):
     monkeypatch.setenv("HIPGRAPH_MATMUL", "fast")
     with pytest.raises(hg.BackendError, match=r"HIPGRAPH_MATMUL.*portable"):
         build(mlp(layers=1))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "gfx942"])
+def test_a_large_product_that_is_broadcast_is_one_kernel_and_is_computed_once(arch):
+    (kernel,) = build(broadcast_up(4096, 4096, 4096, "bfloat16", copies=8), arch).kernels
+    fields = {field.name: field.contents for field in kernel.arguments.fields}
+    assert (fields["batches"], fields["tiled_batches"]) == ((16,), (2,))

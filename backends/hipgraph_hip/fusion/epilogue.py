@@ -1,6 +1,5 @@
 """A product's space, and where the nodes after a product or a reduction lie in their group's space."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,11 +9,11 @@ from hipgraph_hip.fusion.axes import Axes, Index, flatten, leaves, new_axes, pro
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.memory import round_up
 
-# An epilogue that broadcasts a matmul to a larger result repeats the matmul for each copy. That beats a
-# second kernel while the multiplies hide behind the result's own stores, or while they are few in all.
-_HIDDEN_MULTIPLIES_PER_ELEMENT = 512
-_FEW_MULTIPLIES = 1 << 32
+# An epilogue that broadcasts a product runs over whole tiles for each copy. If those are nearly empty, as for a matrix
+# times a vector, and the copies many, a second kernel is far faster.
 _LEAST_TILE = 64
+_MOST_WASTE = 16
+_FEW_POINTS = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -63,12 +62,10 @@ def _grow(group: Group, result: Tensor, index: Index) -> Index | Refusal:
     node = group.product.node if group.product else None
     if not (node and isinstance(node.op, Matmul)) or len(flatten(index)) < len(leaves(group.axes)):
         return Refusal("it broadcasts that kernel's result to other dims")
-    *batch, m, n = node.result.dims
-    padded_elements = math.prod(batch) * round_up(m, _LEAST_TILE) * round_up(n, _LEAST_TILE)
-    repeats = result.element_count // node.result.element_count
-    multiplies = repeats * padded_elements * node.op.depth(node)
-    if multiplies > max(_FEW_MULTIPLIES, _HIDDEN_MULTIPLIES_PER_ELEMENT * result.element_count):
-        return Refusal(f"repeating the matmul for {repeats} broadcast copies would be slower")
+    m, n = node.result.dims[-2:]
+    waste = round_up(m, _LEAST_TILE) * round_up(n, _LEAST_TILE) / (m * n)
+    if waste > _MOST_WASTE and waste * result.element_count > _FEW_POINTS:
+        return Refusal(f"broadcasting a product of only {m} x {n} from its own tiles would be slower")
     grown = tuple(axes or new_axes(dim) for axes, dim in zip(index, result.dims, strict=True))
     added = flatten(new for new, old in zip(grown, index, strict=True) if not old)
     group.axes, group.frame = added + group.axes, (result, grown)

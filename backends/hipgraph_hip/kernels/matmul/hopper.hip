@@ -156,7 +156,13 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
     UNROLL for (int slab = 0; slab < SLABS; ++slab) warpgroup::settle(sums[slab]);
     if (share.is_zero) clear(sums);
     if constexpr (SPLITS > 1) gather_splits(sums, ring.stages, warp, schedule.split);
-    if (finishes) epilogue.finish(sums);
+    if (!finishes) continue;
+    // Where the epilogue broadcasts the product, further entries of the batch are copies of this one.
+    for (Index batch = tile.batch;;) {
+      epilogue.finish(sums);
+      if (!HAS_COPIES || (batch += args.tiled_batches) >= args.batches) break;
+      epilogue.begin(batch_point(args, batch), row, tile.column * TILE_COLUMNS);
+    }
   }
   if (STAGED_OUTPUTS > 0 && lane == 0) tma::wait_for_stores();
 }

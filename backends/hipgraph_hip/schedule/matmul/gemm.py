@@ -12,11 +12,14 @@ from hipgraph.ops import Matmul, Node, SparseMatmul
 from hipgraph_hip.arguments import Arguments, Content
 from hipgraph_hip.fusion.axes import Axes, AxisStrides, leaves, new_axes
 from hipgraph_hip.fusion.group import Access, Group, Scaling
-from hipgraph_hip.memory import Array, ceil_div
+from hipgraph_hip.memory import Array, ceil_div, round_up
 from hipgraph_hip.schedule.space import Space, add_radices, coalesce, index_type
 
 # int8 products are below 2^14, so this many cannot overflow an int32.
 _MOST_EXACT_INT8_TERMS = (1 << 17) - 1
+
+_USUAL_TILE = 128
+_RESULTS_THAT_FILL_A_GPU = 256 * _USUAL_TILE**2
 
 FieldSpec: TypeAlias = tuple[str, str, Content | Sequence[Content]]
 """What `Arguments.add` takes."""
@@ -90,6 +93,11 @@ class Gemm:
         return math.prod(self.space.extents[: self.batch_rank])
 
     @property
+    def tiled_batches(self) -> int:
+        """Those that get tiles. Each tile also runs the epilogue for the entries that are a multiple of this on."""
+        return self.batches
+
+    @property
     def m(self) -> int:
         return math.prod(self.space.extents[self.batch_rank :][: self.row_rank])
 
@@ -118,7 +126,7 @@ class Gemm:
         return ceil_div(self.n * self.group.product_count, tile_n)
 
     def tile_count(self, tile_m: int, tile_n: int) -> int:
-        return self.batches * self.tile_rows(tile_m) * self.tile_columns(tile_n)
+        return self.tiled_batches * self.tile_rows(tile_m) * self.tile_columns(tile_n)
 
     @property
     def index_type(self) -> str:
@@ -135,13 +143,16 @@ class Gemm:
         add_radices(arguments, self.space.extents)
         for name, size in (("m", self.m), ("n", self.n), ("k", self.k)):
             arguments.add(name, "Index", size)
+        arguments.add("batches", "Index", self.batches)
+        arguments.add("tiled_batches", "Index", self.tiled_batches)
         arguments.add("tiles", "u32", self.tile_count(tile_m, tile_n))
         arguments.add("tile_rows", "u32", self.tile_rows(tile_m))
         arguments.add("tile_columns", "u32", self.tile_columns(tile_n))
 
     @property
     def ranks(self) -> dict[str, int]:
-        return {"RANK": len(self.space.spans), "BATCH_RANK": self.batch_rank, "ROW_RANK": self.row_rank}
+        ranks = {"RANK": len(self.space.spans), "BATCH_RANK": self.batch_rank, "ROW_RANK": self.row_rank}
+        return {**ranks, "HAS_COPIES": self.tiled_batches < self.batches}
 
 
 @dataclass(frozen=True)
@@ -152,6 +163,14 @@ class MatrixGemm(Gemm):
     b: Matrix
     metadata: Matrix | None
     """If set, A is 2:4 sparse, and its own k counts kept values. A sparse b becomes A, as B^T A^T."""
+
+    @property
+    def tiled_batches(self) -> int:
+        """An epilogue that broadcasts the product adds batch axes. It is computed again only to fill the GPU."""
+        assert self.group.product
+        once = self.group.product.node.result.element_count // (self.m * self.n)
+        padded = once * round_up(self.m, _USUAL_TILE) * round_up(self.n, _USUAL_TILE)
+        return min(self.batches, once * ceil_div(_RESULTS_THAT_FILL_A_GPU, padded))
 
     @property
     def batch_extents(self) -> tuple[int, ...]:

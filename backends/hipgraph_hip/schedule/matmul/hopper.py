@@ -11,6 +11,7 @@ from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.runtime.interface import Geometry
 from hipgraph_hip.schedule.copy_engine import LINE_BYTES, PANEL, WARPGROUP_THREADS, Mapped, Staging, mapped
 from hipgraph_hip.schedule.matmul.gemm import FieldSpec, Gemm, Matrix, MatrixGemm, Operands
+from hipgraph_hip.schedule.matmul.hopper_choice import ranked_tiles
 from hipgraph_hip.schedule.matmul.hopper_tiles import (
     CONSUMERS,
     K_PER_METADATA_BYTE,
@@ -18,7 +19,6 @@ from hipgraph_hip.schedule.matmul.hopper_tiles import (
     Tile,
     Wgmma,
     fixed_bytes,
-    ranked_tiles,
     stage_count,
 )
 from hipgraph_hip.target import Target

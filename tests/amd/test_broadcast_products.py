@@ -1,0 +1,17 @@
+from unittest import mock
+
+from hipgraph_hip.schedule.matmul import gemm
+from tests.gpu.tools import assert_agrees
+from tests.matmuls import broadcast_up
+
+
+def agrees(_):
+    graph = broadcast_up(40, 72, 24, "bfloat16", copies=5)
+    with mock.patch.object(gemm, "_RESULTS_THAT_FILL_A_GPU", 50_000):
+        plan = graph.compile("amd")
+    assert "HAS_COPIES = true" in plan.kernels[0].source
+    assert_agrees(graph, plan)
+
+
+def test_a_tile_serves_several_copies_of_a_broadcast_product(machine):
+    machine("gfx942").run(agrees)
