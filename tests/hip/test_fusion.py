@@ -8,9 +8,9 @@ import hipgraph as hg
 from hipgraph.tensor import MOST_DIMS
 from hipgraph_hip.arguments import MOST_ARGUMENT_BYTES
 from tests.hip.building import build, explained
+from tests.matmuls import broadcast_up
 
 BF16 = hg.DataType.BFLOAT16
-from tests.matmuls import broadcast_up
 
 
 def linear(g, x, n):
