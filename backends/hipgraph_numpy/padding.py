@@ -63,7 +63,7 @@ def unpadded(array: Array, axes: Sequence[PaddedAxis]) -> Array:
         leading = (slice(None),) * each.axis
         if each.sources is not None:
             sums = np.zeros((*array.shape[: each.axis], each.size + 1, *array.shape[each.axis + 1 :]), array.dtype)
-            np.add.at(sums, (*leading, each.sources), array)
+            np.add.at(np.moveaxis(sums, each.axis, 0), each.sources, np.moveaxis(array, each.axis, 0))
             array = sums
         array = array[(*leading, slice(each.widths[0], each.widths[0] + each.size))]
     return array
