@@ -140,9 +140,9 @@ def finishes_queued_work_after_its_plan_is_dropped(stand_in):
     np.testing.assert_array_equal(values_of(job["y"], stream), X * W + 1)
 
 
-def leaks_nothing_in_many_calls(stand_in):
+def leaks_nothing_in_many_calls(stand_in, count):
     plan, place = two_steps().compile("amd", fuse=False), OnGpu()
-    x, w, rows = place.array(X), place.array(W), place.upload(np.zeros((CALLS, 4, 4), np.float32))
+    x, w, rows = place.array(X), place.array(W), place.upload(np.zeros((count, 4, 4), np.float32))
 
     def call(number):
         """Each has a new scalar, and new addresses."""
@@ -151,16 +151,16 @@ def leaks_nothing_in_many_calls(stand_in):
         elif number % 2:
             plan(x, w, number)
         else:
-            y = place.view(rows, number % CALLS * X.nbytes, (4, 4), (4, 1), hg.DataType.FLOAT)
+            y = place.view(rows, number % count * X.nbytes, (4, 4), (4, 1), hg.DataType.FLOAT)
             plan.execute({"x": x, "w": w, "s": number, "y": y})
         stand_in.forget()
 
     # A plan forgets all its routes when it has too many, so with the usual number its size goes up and down.
     with stand_in.skipping_kernels(), mock.patch.object(gpu, "_MOST_REMEMBERED", 4), frees_at_once(stand_in):
-        assert_no_host_leak(call, CALLS, warm_up=128)
+        assert_no_host_leak(call, count, warm_up=128)
 
 
-def leaks_nothing_in_many_plans(stand_in):
+def leaks_nothing_in_many_plans(stand_in, count):
     def use(number):
         rows = 2 + number
         two_steps(rows).compile("amd").bind(w=W)(np.zeros((rows, 4), np.float32), 1)
@@ -171,7 +171,7 @@ def leaks_nothing_in_many_plans(stand_in):
         with frees_at_once(stand_in):
             use(0)
         with frees_at_once(stand_in):
-            assert_no_host_leak(use, PLANS, warm_up=8)
+            assert_no_host_leak(use, count, warm_up=8)
     # Modules are never unloaded, but these plans all differ in their sizes, which are only arguments.
     assert len(stand_in.modules) - modules <= 2
 
@@ -183,12 +183,17 @@ def leaks_nothing_in_many_plans(stand_in):
         goes_on_when_a_kernel_finds_no_room,
         gives_each_thread_and_stream_its_own_answer,
         finishes_queued_work_after_its_plan_is_dropped,
-        leaks_nothing_in_many_calls,
-        leaks_nothing_in_many_plans,
     ],
 )
 def test_a_plan(machine, check):
     machine("gfx942").run(check)
+
+
+@pytest.mark.parametrize(
+    ("check", "count"), [(leaks_nothing_in_many_calls, CALLS), (leaks_nothing_in_many_plans, PLANS)]
+)
+def test_long_use(machine, check, count):
+    machine("gfx942").run(check, count)
 
 
 def test_tuning(machine, tmp_path):
