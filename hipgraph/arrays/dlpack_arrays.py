@@ -146,10 +146,10 @@ class DLPackKind(Kind):
 
         return allocate
 
-    def finished(self, result: OwnArray, like: Any) -> Any:
+    def finished(self, results: list[OwnArray], like: Any) -> list[Any]:
         if hasattr(like, "__array_namespace__"):
-            return like.__array_namespace__().from_dlpack(result)
-        return result if result.device else result.owner
+            return [*map(like.__array_namespace__().from_dlpack, results)]
+        return [result if result.device else result.owner for result in results]
 
 
 def _family_of(data_type: DataType) -> int:

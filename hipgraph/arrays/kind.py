@@ -81,9 +81,9 @@ class Kind(ABC):
     def allocator(self, tensor: Tensor, like: Any, device: Device | None) -> Callable[[], tuple[Any, int]]:
         """A function that gives a new array for `tensor`, and its address, in the place where `like` lives."""
 
-    def finished(self, result: Any, like: Any) -> Any:
-        """What the caller gets for an array from `allocator`, once the work that fills it is queued."""
-        return result
+    def finished(self, results: list[Any], like: Any) -> list[Any]:
+        """What the caller gets for arrays from `allocator`, once the work that fills them is queued."""
+        return results
 
     def note_write(self, array: Any) -> None:  # noqa: B027, because most libraries need not know
         """Tells the array's library that a plan writes into it."""

@@ -13,6 +13,7 @@ from hipgraph.tensor import Tensor
 
 # PyTorch's ROCm build calls its GPUs "cuda" too.
 _VENDOR = "amd" if torch.version.hip else "nvidia"
+_guards: Any = torch._C._dynamo.guards
 
 
 class TorchKind(Kind):
@@ -34,16 +35,16 @@ class TorchKind(Kind):
             raise BindingError(f"a PyTorch tensor must be dense and hold data: {error}") from None
 
     def allocator(self, tensor: Tensor, like: torch.Tensor, device: Device | None) -> Callable[[], tuple[Any, int]]:
-        dims, strides, dtype, place = (
-            tensor.dims,
-            tensor.strides,
-            getattr(torch, str(tensor.data_type)),
-            like.device,
-        )
+        dims, strides, dtype = tensor.dims, tensor.strides, getattr(torch, str(tensor.data_type))
+        place, ordinal = like.device, like.device.index if like.is_cuda else None
 
         def allocate() -> tuple[torch.Tensor, int]:
             try:
-                array = torch.empty_strided(dims, strides, dtype=dtype, device=place)
+                # What Inductor calls, in half the time. It knows only the current GPU.
+                if ordinal is not None and ordinal == torch._C._cuda_getDevice():
+                    array = _guards._empty_strided_cuda(dims, strides, dtype)
+                else:
+                    array = torch.empty_strided(dims, strides, dtype=dtype, device=place)
             except RuntimeError as error:
                 raise BackendError(f"cannot allocate {tensor!r}: {error}") from None
             return array, array.data_ptr()

@@ -48,7 +48,7 @@ def from_host(result: NDArray[Any], like: Any) -> Any:
         return array
     array, _ = kind.allocator(tensor, like.new_empty(0, device="cpu") if _is_torch(like) else like, None)()
     np.copyto(kind.as_numpy(array), result)
-    return array.to(like.device) if _is_torch(like) else kind.finished(array, like)
+    return array.to(like.device) if _is_torch(like) else kind.finished([array], like)[0]
 
 
 def _is_torch(array: object) -> bool:

@@ -50,20 +50,19 @@ class GpuRunner(Runner):
             if device is None or any(description.location == HOST for description in found.values()):
                 outputs = [allocate()[0] for allocate in allocators]
                 self.execute(inputs, outputs, None, None)
-                return [kind.finished(output, like) for output in outputs]
+                return kind.finished(outputs, like)
             fresh = {t: Placement(packing.as_bytes(t).strides, DEFAULT_ALIGNMENT) for t in self.program.outputs}
             launcher = self.executable.specialize(_placements(found) | fresh, ())
             leader = next(index for index, value in enumerate(inputs) if value is like)
             route = self._remember(key, _Route(launcher, kind, allocators, leader))
 
-        outputs = []
+        kind, outputs = route.kind, []
         for allocate in route.allocators:
             output, address = allocate()
             outputs.append(output)
             arguments.append(address)
-        self._launch(route, arguments, route.kind.current_stream(self.location.ordinal), None)
-        like = inputs[route.leader]
-        return [route.kind.finished(output, like) for output in outputs]
+        self._launch(route, arguments, kind.current_stream(self.location.ordinal), None)
+        return kind.finished(outputs, inputs[route.leader])
 
     def execute(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any, workspace: Any) -> None:
         tensors, values = (*self.program.inputs, *self.program.outputs), (*inputs, *outputs)

@@ -28,7 +28,7 @@ class HostRunner(Runner):
         kind, like, _ = leading_array(dict(zip(self.program.inputs, inputs, strict=True)), found)
         outputs = [kind.allocator(result_form(tensor, kind), like, None)()[0] for tensor in self.program.outputs]
         self._run(inputs, outputs, overwritten=set())
-        return [kind.finished(output, like) for output in outputs]
+        return kind.finished(outputs, like)
 
     def execute(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any, workspace: Any) -> None:
         pairs = self.sharing.in_place_outputs(self.check_inputs(inputs) | self.check_outputs(outputs))

@@ -11,7 +11,6 @@ Device = namedtuple("Device", ["type", "index"])
 float32, uint8 = "float32", "uint8"
 version = SimpleNamespace(hip="6.3.42134", cuda=None)
 current_streams = {}
-_C = SimpleNamespace(_cuda_getCurrentRawStream=current_streams.__getitem__)
 _pool = []  # Like PyTorch's allocator, it never gives memory back.
 
 
@@ -35,6 +34,17 @@ class Tensor:
 
 def empty_strided(shape, strides, *, dtype, device):
     return Tensor(shape, strides, dtype, device)
+
+
+def _on_the_current_gpu(shape, strides, dtype):
+    return Tensor(shape, strides, dtype, Device("cuda", 0))
+
+
+_C = SimpleNamespace(
+    _cuda_getCurrentRawStream=current_streams.__getitem__,
+    _cuda_getDevice=lambda: 0,
+    _dynamo=SimpleNamespace(guards=SimpleNamespace(_empty_strided_cuda=_on_the_current_gpu)),
+)
 
 
 def empty(size, *, dtype, device):
