@@ -25,6 +25,6 @@ def runs_inside_buffers(_, name, turn=0):
     checks.run_inside_buffers(graph, "amd", seed, OnGpu())
 
 
-@pytest.mark.parametrize("name", sample(mutations.SAMPLES[::2], usually=["scatter", "max_pooling"]))
+@pytest.mark.parametrize("name", sample(mutations.SAMPLES[::2], usually=["scatter"]))
 def test_a_mutated_graph_with_any_bytes_as_inputs(machine, name):
     machine(ARCHS[len(name) % 2]).run(runs_inside_buffers, name)

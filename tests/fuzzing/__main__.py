@@ -17,11 +17,12 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzzing", description=__doc__)
     parser.add_argument("--count", type=int, default=100_000, help="mutations of each form")
     parser.add_argument("--first", type=int, default=0, help="the first seed; truncations run only if it is 0")
+    parser.add_argument("--commands-every", type=int, default=10, help="seeds for each one that commands also get")
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY, _MOST_MEMORY))
     signal.signal(signal.SIGVTALRM, _give_up)
 
-    campaign = Campaign()
+    campaign = Campaign(options.commands_every)
     for seed in range(options.first, options.first + options.count):
         for form in mutations.FORMS:
             signal.setitimer(signal.ITIMER_VIRTUAL, _HANG_SECONDS)

@@ -10,7 +10,8 @@ from tests.fuzzing import checks, mutations
 
 
 class Campaign:
-    def __init__(self):
+    def __init__(self, commands_every=10):
+        self._commands_every = commands_every
         self.tally = Counter()
         self.faults = {}
         """The first case of each kind of fault, with its message."""
@@ -41,6 +42,9 @@ class Campaign:
         if checks.is_small(graph):
             self.tally["run on cpu"] += 1
             self._stage("run", case, checks.run_inside_buffers, graph, "cpu", seed)
+            if seed % self._commands_every == 0:
+                self.tally["shown, converted and checked"] += 1
+                self._stage("commands", case, checks.use_as_commands_do, graph, seed)
 
     def _stage(self, stage, case, check, *arguments):
         start = time.process_time()

@@ -1,12 +1,15 @@
 """What must hold for any bytes, and for any graph that they give."""
 
 import warnings
+from contextlib import suppress
 
 import numpy as np
 
 import hipgraph as hg
-from hipgraph import layout, packing
+from hipgraph import agreement, drawing, layout, packing
 from hipgraph.backend import Options
+from hipgraph.cli.inputs import completed
+from hipgraph.format.hipdnn import for_hipdnn
 from hipgraph.offline import Card
 from hipgraph.ops.sparse import POSITION_PAIRS
 from tests.random_graphs.cases import HOST, Storage
@@ -39,6 +42,17 @@ def is_small(graph):
 def plan_for_gpu(graph, arch):
     card = Card(arch)
     assert card.backend.fused_groups(graph._program, Options(), card)
+
+
+def use_as_commands_do(graph, seed):
+    """`show`, `convert --hipdnn` and `run --check`."""
+    drawing.as_dot(graph)
+    with suppress(hg.FormatError):
+        check_saving(hg.Graph._of_program(for_hipdnn(graph._program)))
+    inputs = completed(graph, {}, seed)
+    outputs = graph.compile("cpu")(*inputs)
+    mismatches = agreement.check(graph, inputs, outputs if isinstance(outputs, tuple) else [outputs])
+    assert not mismatches, mismatches[0]
 
 
 def run_inside_buffers(graph, backend, seed, place=HOST):

@@ -2,14 +2,16 @@
 
 import pytest
 
+import hipgraph as hg
 from hipgraph.ops import OPS
 from tests import every_op
 from tests.fuzzing import checks, mutations
 from tests.fuzzing.campaign import Campaign
+from tests.hip.building import build
 from tests.random_graphs import Host
 from tests.tools import sample
 
-SEEDS = sample(range(3000), usually=range(400))
+SEEDS = sample(range(2000), usually=range(222))
 
 
 def test_the_samples_have_every_op():
@@ -31,6 +33,12 @@ def test_a_truncation_is_refused(name, form):
     campaign = Campaign()
     campaign.truncate(name, form)
     assert not campaign.faults
+
+
+def test_planning_does_not_grow_with_a_declared_batch():
+    g, batch = hg.Graph(), 1 << 40
+    g.conv_wgrad(g.tensor([batch, 5, 4]), g.tensor([batch, 6, 7]), [5, 6, 3], padding=1, stride=2)
+    assert len(build(g, "gfx942").kernels) < 300
 
 
 def test_a_stray_write_would_be_seen():

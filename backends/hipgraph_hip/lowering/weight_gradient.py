@@ -18,9 +18,14 @@ _TILE = 128
 _LEAST_WINDOWS_PER_PART = 512
 _TILES_PER_PROCESSOR = 2
 _MOST_PATCH_BYTES = 1 << 30
+_MOST_HALVINGS = 6  # or else the number of kernels would grow with the declared batch
 
 
 def weight_gradient(g: Expansion, node: Node) -> dict[str, Tensor]:
+    return {"dw": _gradient(g, node, _MOST_HALVINGS)}
+
+
+def _gradient(g: Expansion, node: Node, halvings: int) -> Tensor:
     (x, dy), (filters, channels, *taps) = node.operands, node.result.dims
     groups, windows, rank = x.dims[1] // channels, (dy.dims[0], *dy.dims[2:]), len(taps)
     patches = _patches(g, node, groups)
@@ -29,8 +34,8 @@ def weight_gradient(g: Expansion, node: Node) -> dict[str, Tensor]:
         a = g.reshape(gradients, (*gradients.dims, *[1] * (rank + 1)))
         b = g.reshape(patches, (*windows, groups, 1, *taps, channels))
         terms, summed = g.cast(a, node.arithmetic_type) * g.cast(b, node.arithmetic_type), range(len(windows))
-    elif patches.element_count * x.data_type.size > _MOST_PATCH_BYTES and x.dims[0] > 1 and max(taps) > 1:
-        return {"dw": _by_halves(g, node)}
+    elif halvings and patches.element_count * x.data_type.size > _MOST_PATCH_BYTES and x.dims[0] > 1 and max(taps) > 1:
+        return _by_halves(g, node, halvings - 1)
     else:
         tiles = groups * ceil_div(filters // groups, _TILE) * ceil_div(math.prod(taps) * channels, _TILE)
         wanted = min(_TILES_PER_PROCESSOR * g.target.processors // tiles, math.prod(windows) // _LEAST_WINDOWS_PER_PART)
@@ -39,16 +44,15 @@ def weight_gradient(g: Expansion, node: Node) -> dict[str, Tensor]:
         terms = g.matmul(a.mT, b, compute_data_type=node.compute_data_type, data_type=node.arithmetic_type)
         summed = range(1)
     total = g.reshape(g.reduce(terms, Combine.SUM, summed), (filters, *taps, channels))
-    return {"dw": g.permute(total, (0, rank + 1, *range(1, rank + 1)))}
+    return g.permute(total, (0, rank + 1, *range(1, rank + 1)))
 
 
-def _by_halves(g: Expansion, node: Node) -> Tensor:
+def _by_halves(g: Expansion, node: Node, halvings: int) -> Tensor:
     """Each half of the images in turn, so that their patches share the same workspace."""
     half, totals = node.inputs["x"].dims[0] // 2, []
     for images in (slice(half), slice(half, None)):
         inputs = {port: tensor[images] for port, tensor in node.inputs.items()}
-        total = g.result(node.arithmetic_type, node.result.dims)
-        totals.append(g.add_node(Node(node.op, inputs, {"dw": total}, node.compute_data_type)))
+        totals.append(_gradient(g, Node(node.op, inputs, node.outputs, node.compute_data_type), halvings))
     return g.add(*totals)
 
 
