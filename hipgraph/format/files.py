@@ -3,6 +3,7 @@
 import io
 import os
 import secrets
+import shutil
 import stat
 from pathlib import Path
 from typing import BinaryIO
@@ -26,7 +27,7 @@ def read(path: Path, *, any_size: bool = False) -> bytes:
     try:
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode):
+            if not stat.S_ISREG(status.st_mode) or not status.st_size:  # files in /proc claim to be empty
                 return _read_stream(file)
             if not any_size and status.st_size > limits.FILE_BYTES.most:
                 kinds.refuse_others(file.read(kinds.HEAD_BYTES), "a graph")
@@ -75,7 +76,7 @@ def _replace(target: Path, data: bytes) -> None:
             _write_then_name(temporary, data, target)
         except (AttributeError, OSError):  # only Linux can, and only on some file systems
             with temporary.open("xb") as file:
-                _fill(file, data, target)
+                _fill(file, temporary, data, target)
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
@@ -84,14 +85,15 @@ def _replace(target: Path, data: bytes) -> None:
 def _write_then_name(path: Path, data: bytes, replaced: Path) -> None:
     """A process that is killed while it writes a file with no name leaves nothing behind."""
     with os.fdopen(os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb") as file:
-        _fill(file, data, replaced)
+        unnamed = Path(f"/proc/self/fd/{file.fileno()}")
+        _fill(file, unnamed, data, replaced)
         # The path is absolute, so src_dir_fd is unused. Without one, Python would not follow the link.
-        os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
+        os.link(unnamed, path, src_dir_fd=file.fileno())
 
 
-def _fill(file: BinaryIO, data: bytes, replaced: Path) -> None:
+def _fill(file: BinaryIO, path: Path, data: bytes, replaced: Path) -> None:
     if replaced.exists():
-        os.fchmod(file.fileno(), stat.S_IMODE(replaced.stat().st_mode))
+        shutil.copymode(replaced, path)
     file.write(data)
     file.flush()
     os.fsync(file.fileno())

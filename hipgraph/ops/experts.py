@@ -17,6 +17,7 @@ class Routing(Choice):
     SCATTER = 2
 
 
+_TOP_K_LIMIT = 1 << 31  # it is int32 in a file
 _ROUTING_PORTS = {Routing.NONE: (), Routing.GATHER: ("token_index",), Routing.SCATTER: ("token_index", "token_ks")}
 
 
@@ -71,6 +72,8 @@ class GroupedMatmul(Grouped):
             raise GraphError(f"it needs an offset for each of {experts} experts, or a multiple of that, got {groups}")
         if self.mode is Routing.SCATTER and not 1 <= self.top_k <= experts:
             raise GraphError(f"to scatter, top_k must be from 1 to the {experts} experts, got {self.top_k}")
+        if self.top_k >= _TOP_K_LIMIT:
+            raise GraphError(f"top_k must be below 2^31, got {self.top_k}")
         return (1, self._row_count(inputs), weight.dims[2])
 
     def _row_count(self, inputs: Mapping[str, Tensor]) -> int:

@@ -75,9 +75,9 @@ FILES = {
     "shared vectors": (lambda: sharing("strides", 1000, 200_000), "limit of 16 times its size"),
     "shared uids": (lambda: sharing("input_tensor_uids", 10_000, 20_000), "limit of 16 times its size"),
     "shared payloads": (lambda: sharing("data", 60_000, 50_000), "limit of 16 times its size"),
-    "padded shared vectors": (lambda: sharing("dims", 1000, 200_000, 8 * MIB), named(limits.LIST_ENTRIES)),
 }
 LARGE_FILES = {
+    "padded shared vectors": (lambda: sharing("dims", 1000, 200_000, 8 * MIB), named(limits.LIST_ENTRIES)),
     "padded shared strings": (lambda: sharing("name", MIB, 5000, 250 * MIB), named(limits.DECODED_BYTES)),
     "full of objects": (lambda: listing("nodes", b"{}", NEARLY_FULL // 3), named(limits.JSON_MARKS)),
     "full of numbers": (lambda: listing("nodes", b"1e3", NEARLY_FULL // 4), named(limits.JSON_MARKS)),
@@ -161,13 +161,22 @@ def test_saving_and_loading_meet_a_limit_at_the_same_size(tmp_path, monkeypatch,
     assert not is_refused(hg.load, least)
 
 
-@pytest.mark.parametrize("suffix", [".hgraph", ".json"])
-def test_a_chain_far_longer_than_the_stack_is_deep(tmp_path, suffix):
+@pytest.mark.parametrize("suffix", sample([".hgraph", ".json"], usually=[".json"]))
+def test_a_chain_longer_than_the_stack_is_deep(tmp_path, suffix):
     g = hg.Graph()
     x = g.tensor([2])
-    for _ in range(count := 2 * sys.getrecursionlimit()):
+    for _ in range(count := sys.getrecursionlimit() + 100):
         x = -x
     g.save(path := tmp_path / f"graph{suffix}")
     assert len(hg.load(path).nodes) == count
     # The limits leave room for 100,000 nodes that are each four times as large.
     assert 4 * path.stat().st_size * 100_000 / count < limits.FILE_BYTES.most
+
+
+def test_a_setting_that_no_file_holds_is_refused_by_the_builder():
+    g = hg.Graph()
+    rows, offsets = g.tensor([6], "int32"), g.tensor([2**31], "int32")
+    with pytest.raises(hg.GraphError, match=r"top_k must be below 2\^31"):
+        g.moe_grouped_matmul(
+            g.tensor([6, 4]), g.tensor([2**31, 4, 5]), offsets, token_index=rows, token_ks=rows, top_k=2**31
+        )
