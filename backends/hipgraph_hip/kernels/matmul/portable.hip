@@ -143,5 +143,9 @@ KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
     write_strip(wave, strip);
     sync_block();
     finish_strip(args, batch, share.stored_rows, first_row + strip * STRIP_ROWS, first_column);
+    // Where the epilogue broadcasts the product, further entries of the batch are copies of this one.
+    for (Index copy = tile.batch + args.tiled_batches; HAS_COPIES && copy < args.batches; copy += args.tiled_batches) {
+      finish_strip(args, batch_point(args, copy), share.stored_rows, first_row + strip * STRIP_ROWS, first_column);
+    }
   }
 }
