@@ -28,6 +28,16 @@ struct Mma {
     return f;
   }
 
+  // The same, with each 8 x 8 block of 16-bit elements transposed.
+  static DEVICE Fragment load_transposed(const u8* tile, Cursor cursor) {
+    Fragment f;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
+                 : "r"(u32(__cvta_generic_to_shared(tile)) + cursor.offset)
+                 : "memory");
+    return f;
+  }
+
 #define MMA_SYNC(form, constraint)                                                                   \
   asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
       : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3])           \

@@ -32,6 +32,14 @@ DEVICE void sync_block() {
 
 DEVICE void await_earlier_kernels() {}  // They have all finished.
 
+// Copies 16 bytes, or zeros, into shared memory. Here that takes registers, and leaves nothing to wait for.
+DEVICE void start_copy(u8* shared, const void* global, bool is_zero) {
+  *reinterpret_cast<Words<4>*>(shared) = is_zero ? Words<4>{} : *static_cast<const Words<4>*>(global);
+}
+DEVICE void end_copy_group() {}
+template <int PENDING>
+DEVICE void await_copy_groups() {}
+
 // Keeps loads that were issued early from sinking to their first use.
 DEVICE void keep_issue_order() { __builtin_amdgcn_sched_barrier(0); }
 

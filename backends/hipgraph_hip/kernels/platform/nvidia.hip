@@ -36,6 +36,30 @@ DEVICE void await_earlier_kernels() {
 // Keeps loads that were issued early from sinking to their first use. NVIDIA's compiler leaves them alone.
 DEVICE void keep_issue_order() {}
 
+// Starts to copy 16 bytes, or zeros, into shared memory. From sm_80 on they pass through no register.
+DEVICE void start_copy(u8* shared, const void* global, bool is_zero) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               : : "r"(u32(__cvta_generic_to_shared(shared))), "l"(global), "r"(is_zero ? 0 : 16) : "memory");
+#else
+  *reinterpret_cast<Words<4>*>(shared) = is_zero ? Words<4>{} : *static_cast<const Words<4>*>(global);
+#endif
+}
+
+// A thread's copies form groups, and it can wait until only the last PENDING of those are still on their way.
+DEVICE void end_copy_group() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int PENDING>
+DEVICE void await_copy_groups() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+#endif
+}
+
 // Hints that only AMD's compiler needs.
 template <class T>
 DEVICE void compute_by_now(const T&) {}
@@ -132,6 +156,14 @@ DEVICE float fmax(float a, float b) { return ::fmaxf(a, b); }
 DEVICE double fmax(double a, double b) { return ::fmax(a, b); }
 DEVICE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
 DEVICE double fma(double a, double b, double c) { return ::fma(a, b, c); }
+
+#if __CUDA_ARCH__ >= 800
+#define HAS_MAX_WITH_NAN
+DEVICE float max_with_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
 
 // Single instructions, good to two ulp. They flush subnormals.
 DEVICE float fast_exp2(float x) {
