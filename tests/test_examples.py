@@ -11,13 +11,14 @@ from torch.nn import functional as F
 
 from examples import llama_decode as llama
 from examples import residual_block
-from tests.tools import CHECKOUT
+from tests.tools import CHECKOUT, sample
 
 NEED_DOWNLOADS = ("generate_text.py",)
 EXAMPLES = [path for path in sorted(CHECKOUT.glob("examples/*.py")) if path.name not in NEED_DOWNLOADS]
+QUICK = [path for path in EXAMPLES if path.stem in ("fused_mlp", "jit", "matmul_relu")]
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sample(EXAMPLES, usually=QUICK), ids=lambda path: path.name)
 def test_an_example_passes_and_leaves_no_file(path, tmp_path, tmp_path_factory):
     environment = os.environ | {
         "TMPDIR": str(tmp_path),

@@ -1,64 +1,13 @@
-"""Attention as one op, with its gradient.
-
-While tracing, PyTorch turns `scaled_dot_product_attention` into whichever of its own kernels suits the device, with
-masks converted and padded for that kernel, or into matmuls that hold every score. So it is replaced before that.
-"""
+"""Attention as one op, with its gradient."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch._subclasses import FakeTensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch import Tensor
 
 from hipgraph.errors import BackendError
-
-_SEEDS = 1 << 62
-
-
-def keep_attention_whole(module: fx.GraphModule) -> None:
-    for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
-        example = node.meta.get("example_value")
-        # Subclasses and `torch.func` know how to handle only PyTorch's own op.
-        if type(example) is FakeTensor and example.ndim == 4:
-            strides = [step if isinstance(step, int) else step.node.hint or 0 for step in example.stride()]
-            node.target = _traced_attention
-            node.update_kwarg("order", sorted(range(4), key=lambda axis: -strides[axis]))
-    module.recompile()
-
-
-def _traced_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    order: Sequence[int],
-) -> Tensor:
-    """`order` lists the result's axes from the outermost. The code that follows may rely on PyTorch's layout."""
-    is_plain = all(x.ndim == 4 and x.shape[0] == query.shape[0] for x in (query, key, value))
-    is_plain = is_plain and (enable_gqa or query.shape[1] == key.shape[1] == value.shape[1])
-    if not 0 <= dropout_p < 1 or not is_plain or (attn_mask is not None and attn_mask.requires_grad):
-        return scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
-    operands = map(_autocast, (query, key, value, attn_mask))
-    seed = torch.randint(_SEEDS, (1,), device=query.device) if dropout_p else None
-    result: Tensor = ATTENTION(*operands, None, 0 if is_causal else None, scale, dropout_p, seed, order)[0]
-    return result
-
-
-def _autocast(x: Tensor | None) -> Tensor | None:
-    if x is None or not x.is_floating_point() or x.dtype is torch.float64:
-        return x
-    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
-
 
 # The two ops share their first nine arguments. Their own bodies run only where hipgraph refuses them.
 

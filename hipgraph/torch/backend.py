@@ -8,11 +8,11 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
 from hipgraph.errors import BackendError
-from hipgraph.torch.attention import keep_attention_whole
 from hipgraph.torch.compiled import CompiledGraph
 from hipgraph.torch.decompositions import DECOMPOSITIONS
 from hipgraph.torch.masks import replace_constant_masks
 from hipgraph.torch.sizes import add_static_forms
+from hipgraph.torch.substitutes import substitute
 
 _OPTIONS = ("backend", "fuse", "autotune", "tf32")
 _MODES: dict[str, dict[str, Any]] = {
@@ -39,7 +39,7 @@ def compile_captured(
     def compile_aten(aten_module: fx.GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(CompiledGraph(aten_module, keywords))
 
-    keep_attention_whole(module)
+    substitute(module)
     return aot_autograd(
         fw_compiler=compile_aten,
         decompositions=DECOMPOSITIONS,

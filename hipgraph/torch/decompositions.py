@@ -10,13 +10,14 @@ aten = torch.ops.aten
 
 _FROM_PYTORCH = """
     addcdiv addcmul addmv addr celu dot glu hardshrink hardsigmoid hardswish isinf isneginf isposinf lerp logsumexp
-    mish mv nan_to_num _prelu_kernel softshrink threshold
-    channel_shuffle diag_embed eye pixel_shuffle pixel_unshuffle repeat roll stack tril triu
-    huber_loss mse_loss nll_loss_forward smooth_l1_loss
+    mish mv nan_to_num _prelu_kernel softshrink threshold xlogy
+    channel_shuffle diag_embed eye pixel_shuffle pixel_unshuffle repeat roll stack tril triu unsafe_split
+    binary_cross_entropy_with_logits huber_loss mse_loss nll_loss_forward nll_loss2d_forward smooth_l1_loss
     cudnn_batch_norm _batch_norm_no_update
     elu_backward glu_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward
-    mish_backward sigmoid_backward softplus_backward tanh_backward threshold_backward
-    huber_loss_backward mse_loss_backward nll_loss_backward smooth_l1_loss_backward
+    log_sigmoid_backward mish_backward _prelu_kernel_backward sigmoid_backward softplus_backward tanh_backward
+    threshold_backward
+    huber_loss_backward mse_loss_backward nll_loss_backward nll_loss2d_backward smooth_l1_loss_backward
     _log_softmax_backward_data _softmax_backward_data native_dropout_backward select_backward slice_backward
     cudnn_batch_norm_backward native_group_norm_backward
 """

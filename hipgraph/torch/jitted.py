@@ -91,6 +91,17 @@ def differentiable_call(function: Jit, args: Sequence[Any], kwargs: Mapping[str,
     return _returned(outputs, *call.results)
 
 
+def refuse_unseen_call(function: Jit, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """These two follow only PyTorch's own ops, so they would give wrong numbers and no error."""
+    leaves: list[Any] = []
+    trees.flatten([args, kwargs], leaves)
+    for tensor in (leaf for leaf in leaves if isinstance(leaf, torch.Tensor)):
+        if torch._C._is_tracing():
+            raise BindingError(f"torch.jit.trace cannot record {function!r}; use torch.compile")
+        if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+            raise BindingError(f"{function!r} has no forward-mode derivative; use backward() or torch.autograd.grad")
+
+
 def _as_tensor(leaf: Any) -> Any:
     """Another library's array as PyTorch's, which can be neither read-only nor reversed."""
     if isinstance(leaf, torch.Tensor) or not hasattr(type(leaf), "__dlpack__"):

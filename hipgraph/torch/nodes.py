@@ -55,6 +55,10 @@ def form_of(node: Any) -> Any:
     return node.meta.get(FORM)
 
 
+def is_empty(node: fx.Node) -> bool:
+    return isinstance(form_of(node), Form) and form_of(node).is_empty
+
+
 def results_of(node: fx.Node) -> list[fx.Node]:
     """The nodes that stand for its used results: itself, or those that pick from its list."""
     return list(node.users) if isinstance(form_of(node), list) else [node]

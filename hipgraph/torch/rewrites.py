@@ -11,7 +11,7 @@ from hipgraph.torch.attention import ATTENTION
 from hipgraph.torch.converters.attention import rotary_embedding
 from hipgraph.torch.converters.builder import TYPES
 from hipgraph.torch.masks import replace_constant_masks
-from hipgraph.torch.nodes import Form, aten, form_of
+from hipgraph.torch.nodes import aten, form_of, is_empty
 from hipgraph.torch.patterns import Either, match
 
 
@@ -32,24 +32,20 @@ def _become(node: fx.Node, op: Any, *args: Any, **kwargs: Any) -> None:
     node.meta[nodes.REWRITTEN] = True
 
 
-def _is_empty(node: fx.Node) -> bool:
-    return isinstance(form_of(node), Form) and form_of(node).is_empty
-
-
 def _detach_from_empty_tensors(node: fx.Node) -> None:
     """hipgraph has no empty tensors. One that PyTorch merely allocates does not cut the graph."""
-    if _is_empty(node) and nodes.is_pure(node) and not nodes.is_view(node):
+    if is_empty(node) and nodes.is_pure(node) and not nodes.is_view(node):
         form = form_of(node)
         _become(node, aten.empty_strided.default, form.shape, form.strides, dtype=form.dtype, device=form.device)
     elif node.target is aten.cat.default and form_of(node) and form_of(node).dtype in TYPES:
         # An empty part has a say in the result's type, but the converter takes that from the form.
         (parts, axis), _ = nodes.arguments_of(node)
-        kept = [part for part in parts if not _is_empty(part)]
+        kept = [part for part in parts if not is_empty(part)]
         node.args, node.kwargs = (kept, axis), {}
     elif node.target is aten.native_batch_norm_backward.default:
         # In evaluation, the statistics that the forward pass saved may be empty.
         node.args = tuple(
-            None if isinstance(x, fx.Node) and x in node.args[5:7] and _is_empty(x) else x for x in node.args
+            None if isinstance(x, fx.Node) and x in node.args[5:7] and is_empty(x) else x for x in node.args
         )
 
 

@@ -62,14 +62,14 @@ class Segment:
         # A call allocates its results where its inputs are.
         has_array = any(not tensor.is_runtime_scalar for tensor in self._graph.inputs)
         checked = call_plan if has_array and not written_over else execute_plan
-        if not self._has_only_guarded_gpu_arrays():
+        if not self._has_only_gpu_arrays():
             return checked
-        return launching_directly(plan, [form_of(x).strides for x in self.inputs], allocate, written_over, checked)
+        return launching_directly(plan, [*map(form_of, self.inputs)], allocate, written_over, checked)
 
-    def _has_only_guarded_gpu_arrays(self) -> bool:
+    def _has_only_gpu_arrays(self) -> bool:
         if self._device.type != "cuda" or self.plan.backend not in GPU_BACKENDS or not self.inputs:
             return False
-        return all(node.op != "call_function" and form_of(node).device == self._device for node in self.inputs)
+        return all(form_of(node).device == self._device for node in self.inputs)
 
     def _value(self, node: fx.Node) -> Any:
         if node not in self._values:

@@ -61,6 +61,10 @@ class Jit:
             return captured_call(self, args, kwargs)
         if len(args) > self._is_method and isinstance(args[self._is_method], Graph):
             return self._function(*args, **kwargs)  # as a part of that graph
+        if torch is not None and (torch._C._is_tracing() or torch.autograd.forward_ad._current_level >= 0):
+            from hipgraph.torch.jitted import refuse_unseen_call
+
+            refuse_unseen_call(self, args, kwargs)
         return self._run(args, kwargs, may_need_gradients=torch is not None and torch.is_grad_enabled())
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, may_need_gradients: bool = False) -> Any:

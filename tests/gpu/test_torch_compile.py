@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import hipgraph as hg
 from hipgraph.torch import Report
-from tests.torch_backend.models import check_forward, check_generation, padded_tokens, tiny
+from tests.torch_backend.models import check_encoder, check_forward, check_generation, encoder, padded_tokens, tiny
 from tests.torch_backend.tools import assert_same, check, compiled, numbers, relative_error
 
 DEVICE = "cuda"
@@ -87,6 +88,15 @@ def test_a_misaligned_input_passes_the_guards_and_still_works():
         assert_same(run(x, w), layer(x, w))
 
 
+def test_a_weight_that_changes_before_the_backward_pass_is_an_error():
+    run, x, w = compiled(lambda x, w: x * w), on_gpu(8, 16).requires_grad_(), on_gpu(16)
+    run(x, w).sum().backward()
+    loss = run(x, w).sum()
+    w.data = w.data.half()
+    with pytest.raises(hg.BindingError, match="expected float32, got float16"):
+        loss.backward()
+
+
 def test_dynamic_shapes():
     run, w = compiled(layer, dynamic=True), on_gpu(4, 16)
     for rows in (8, 24, 8):
@@ -99,9 +109,14 @@ def test_dynamic_shapes():
 def test_pytorchs_own_attention_kernels_are_converted(kernel):
     if torch.version.hip and kernel is SDPBackend.CUDNN_ATTENTION:
         pytest.skip("there is no cuDNN")
-    attention = torch.nn.MultiheadAttention(128, 2, device=DEVICE, dtype=torch.bfloat16).eval().requires_grad_(False)
+    x = on_gpu(2, 2, 64, 64, dtype=torch.bfloat16)
     with sdpa_kernel(kernel):
-        check(lambda x: attention(x, x, x, need_weights=False)[0], on_gpu(64, 2, 128, dtype=torch.bfloat16), **BF16)
+        check(lambda x: torch.ops.aten.scaled_dot_product_attention(x, x, x).contiguous(), x, **BF16)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_pytorchs_encoder(is_training):
+    check_encoder(encoder().to(DEVICE).train(is_training), on_gpu(2, 4, 16))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "llama"])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -171,3 +172,16 @@ def test_the_rules_for_dims(dims_of, fixed):
     rules, found = dynamic.fit((6, 10), dims_of(6, 10), lambda sizes: dims_of(*sizes))
     sizes = [usual if index in found else other for index, (usual, other) in enumerate([(6, 333), (10, 3)])]
     assert (found, tuple(rule(sizes) for rule in rules)) == (fixed, dims_of(*sizes))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_what_would_not_see_the_call_is_an_error():
+    double, x = hg.jit(lambda g, x: x * 2), torch.ones(3)
+    with pytest.raises(hg.BindingError, match="cannot record <jit function"):
+        torch.jit.trace(lambda x: double(x), x)
+    with pytest.raises(hg.BindingError, match="argument x"):
+        torch.vmap(double)(x[None])
+    with forward_ad.dual_level():
+        assert_close(double(x), x * 2)
+        with pytest.raises(hg.BindingError, match="no forward-mode derivative"):
+            double(forward_ad.make_dual(x, x))

@@ -61,3 +61,29 @@ def check_generation(model, inputs, cache, count):
     assert torch.equal(result.sequences, expected.sequences)
     assert relative_error(torch.stack(result.logits), torch.stack(expected.logits)) < TOLERANCE
     assert_all_in_hipgraph(report)
+
+
+def encoder(**settings):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 24, dropout=0.0, batch_first=True, **settings)
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter, std=0.4)  # or the two norms would be alike, and some biases 0
+    return torch.nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+
+
+def check_encoder(model, x):
+    """In evaluation PyTorch makes each layer one op, and in training its attention is inside another."""
+    padding = torch.tensor([[False, False, False, True], [False] * 4], device=x.device)
+    future = torch.ones(4, 4, dtype=torch.bool, device=x.device).triu(1)
+
+    def function(x):
+        return torch.stack([model(x), model(x, None, padding), model(x, future, padding, is_causal=False)])
+
+    def outcome(run):
+        with torch.set_grad_enabled(model.training):
+            y = run(x)
+            return y, torch.autograd.grad(y.sin().sum(), list(model.parameters())) if model.training else ()
+
+    with Report() as report:
+        torch.testing.assert_close(outcome(compiled(function)), outcome(function), rtol=TOLERANCE, atol=TOLERANCE)
+    assert report.converted["hipgraph.attention"] == 3 and not report.left_out, report

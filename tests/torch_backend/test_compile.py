@@ -57,7 +57,8 @@ def test_scalars_and_empty_tensors():
     def function(x, scalar, empty):
         return x.sum() * scalar, scalar[None] + 1, torch.cat([empty, x]) * 2, (x * 2)[:0] + 1, x + empty.sum()
 
-    check(function, numbers(3), torch.tensor(2.0), torch.zeros(0), left_out=["aten.sum", "aten.empty_strided"])
+    report = check(function, numbers(3), torch.tensor(2.0), torch.zeros(0), left_out=["aten.sum", "aten.empty_strided"])
+    assert {why for _, why in report.left_out} == {"it has an empty tensor"}
 
 
 @pytest.mark.parametrize("spelling", sample(["index_copy", "index", "slice"], usually=["index_copy"]))
@@ -71,6 +72,14 @@ def test_a_cache_is_updated_in_place(spelling):
         return cache.sum(1), cache
 
     check(step, numbers(2, 8, 4), torch.tensor([6, 1]), numbers(2, 2, 4))
+
+
+@wider
+def test_an_update_that_overlaps_only_in_a_later_call_is_an_error():
+    run, memory = compiled(lambda a, b: a.add_(1) * b), numbers(6)
+    run(numbers(4), numbers(4))
+    with pytest.raises(hg.BindingError, match="overlap|written over"):
+        run(memory[:4], memory[2:])
 
 
 @wider
@@ -183,8 +192,7 @@ def test_near_misses_of_patterns_keep_their_meaning():
 
 @wider
 def test_pytorchs_own_attention_kernel_is_converted():
-    layer = torch.nn.MultiheadAttention(8, 2).eval().requires_grad_(False)
-    report = check(lambda x: layer(x, x, x, need_weights=False)[0], numbers(3, 2, 8))
+    report = check(lambda x: torch.ops.aten.scaled_dot_product_attention(x, x, x), numbers(1, 2, 3, 8))
     assert report.converted["aten._scaled_dot_product_flash_attention_for_cpu"] == 1
 
 

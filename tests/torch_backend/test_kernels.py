@@ -1,18 +1,12 @@
 """What the converted graphs become on a GPU. They are only scheduled here, for an H100."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
 
-from hipgraph.arrays.torch_arrays import KIND
-from hipgraph.backend import DeviceExecutable
 from hipgraph.data_types import DataType
-from hipgraph.plan import Plan
 from hipgraph.torch import Report
 from hipgraph.torch.converters.builder import Builder
-from hipgraph.torch.direct import launching_directly
 from tests.hip.building import build
 from tests.tools import sample
 from tests.torch_backend.models import padded_tokens, tiny
@@ -50,24 +44,3 @@ def test_widened_logits_reach_softmax_in_16_bits(graphs):
 
     compiled(function)(numbers(2, 8, 16).bfloat16(), numbers(16, 64).bfloat16())
     assert [store.array.data_type for store in build(graphs[0]).groups[0].stores] == [DataType.BFLOAT16]
-
-
-def test_a_direct_launch_passes_each_address_in_its_slot(monkeypatch):
-    g = Builder()
-    cache, new = g.tensor([4, 4]), g.tensor([1, 4])
-    updated = g.output(g.scatter(cache, g.arange(1), new, axis=0))
-    g.output(new * 2)
-    executable = mock.Mock(DeviceExecutable, device=mock.Mock())
-    launcher = executable.specialize.return_value
-    launcher.workspace_size = 0
-    monkeypatch.setattr(KIND, "current_stream", lambda ordinal: 7)
-    arrays, result, checked = [numbers(4, 4), numbers(1, 4)], numbers(1, 4), mock.Mock()
-    plan = Plan("nvidia", g._program, executable)
-    launch = launching_directly(plan, [(4, 1), (4, 1)], lambda: [result], {updated: 0}, checked)
-
-    assert launch(*arrays)[0] is result
-    assert executable.specialize.call_args.args[1] == [(updated, cache)]
-    launch(arrays[0].T, arrays[1])
-    launch(arrays[0], numbers(5)[None, 1:].view(1, 4))
-    launcher.assert_called_once_with((*(x.data_ptr() for x in (*arrays, arrays[0], result)), 0), 7)
-    assert checked.call_count == 2

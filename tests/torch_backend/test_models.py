@@ -1,25 +1,35 @@
-"""Models from `transformers` and `timm`, unchanged."""
+"""Models from `torch.nn`, `transformers` and `timm`, unchanged."""
 
 import pytest
 import torch
 
 from benchmarks import models as benchmark
 from tests.tools import TESTS_ALL, sample
-from tests.torch_backend.models import check_forward, check_generation, padded_tokens, tiny
+from tests.torch_backend.models import check_encoder, check_forward, check_generation, encoder, padded_tokens, tiny
 from tests.torch_backend.tools import import_timm, numbers, wider
 
 PROMPT = "The quick brown fox jumps over"
+LLAMA = "llama", {"aten.rms_norm", "rotary_embedding"}
 published = pytest.mark.skipif(not TESTS_ALL, reason="it downloads weights; set HIPGRAPH_TEST_ALL=1")
 
 
 @pytest.mark.parametrize(
+    "settings", sample([{}, {"norm_first": True, "activation": "gelu"}], usually=[{}]), ids=lambda each: "-".join(each)
+)
+@pytest.mark.parametrize("is_training", sample([False, True], usually=[False]))
+def test_pytorchs_encoder(is_training, settings):
+    check_encoder(encoder(**settings).train(is_training), numbers(2, 4, 16))
+
+
+@pytest.mark.parametrize(
     ("name", "whole_ops"),
-    [("gpt2", {"aten.gelu"}), ("bert", {"aten.native_layer_norm"}), ("llama", {"aten.rms_norm", "rotary_embedding"})],
+    sample([("gpt2", {"aten.gelu"}), ("bert", {"aten.native_layer_norm"}), LLAMA], usually=[LLAMA]),
 )
 def test_tiny_transformer(name, whole_ops):
     assert check_forward(tiny(name), **padded_tokens()).converted.keys() >= {"hipgraph.attention", *whole_ops}
 
 
+@wider
 def test_tiny_resnet():
     check_forward(tiny("resnet"), numbers(1, 3, 32, 32))
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from hipgraph.torch import Report
 from hipgraph.torch.attention import ATTENTION
@@ -61,7 +62,19 @@ def lookups(x, w, scale, rows):
     ]
 
 
-@pytest.mark.parametrize("function", sample([windows, norms, activations, lookups], usually=[]))
+def losses(x, w, scale, rows):
+    chances, labels = x.detach().sigmoid().flip(0), (rows[:2, None, None] - 1).expand(2, 6, 6)
+    binary = F.binary_cross_entropy_with_logits(x, chances)
+    return [binary, F.kl_div(x, chances, reduction="sum"), F.cross_entropy(x, labels), F.logsigmoid(x * 30)]
+
+
+def cells(x, w, scale, rows):
+    state, weights = x[0, :, 0, :4], w.flatten()[:64].view(16, 4)
+    hidden, cell = torch.lstm_cell(state, (state.sin(), state.cos()), weights, -weights)
+    return [torch.gru_cell(hidden, cell, weights[:12], weights[4:]), F.prelu(x, scale)]
+
+
+@pytest.mark.parametrize("function", sample([windows, norms, activations, lookups, losses, cells], usually=[]))
 def test_ops(function):
     check_gradients(function, numbers(2, 4, 6, 6), numbers(4, 4, 3, 3), numbers(4), torch.tensor([3, 1, 3, 0]))
 
@@ -77,6 +90,11 @@ ATTENTION_INPUTS = numbers(2, 4, 3, 8), numbers(2, 2, 5, 8), numbers(2, 2, 5, 8,
 @pytest.mark.parametrize("dynamic", sample([False, True], usually=[False]))
 def test_attention(dynamic):
     check_gradients(attentions, *ATTENTION_INPUTS, dynamic=dynamic)
+
+
+@wider
+def test_attention_in_a_checkpoint():
+    check_gradients(lambda *inputs: checkpoint(attentions, *inputs, use_reentrant=False), *ATTENTION_INPUTS)
 
 
 def test_the_attention_op_also_runs_in_pytorch():

@@ -59,6 +59,7 @@ def why_not_converted(node: fx.Node) -> str | None:
     """Tries the node in a graph of its own."""
     try:
         require(not nodes.writes(node), "it writes into an input")
+        require(not nodes.is_empty(node), "it has an empty tensor")
         if node.target not in CONVERTERS:
             is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
             return "it draws from PyTorch's random generator" if is_random else "hipgraph has no converter for it"

@@ -1,4 +1,4 @@
-"""Attention: hipgraph's own op, and PyTorch's kernels, which modules such as `nn.MultiheadAttention` still reach."""
+"""Attention: hipgraph's own op, and PyTorch's kernels, which code that calls ATen itself still reaches."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -194,3 +194,10 @@ def elu(g: Builder, x: Tensor, alpha: float, scale: float, input_scale: float) -
 def softplus(g: Builder, x: Tensor, beta: float, threshold: float) -> Tensor:
     require(threshold == _SOFTPLUS_THRESHOLD, f"its threshold is not {_SOFTPLUS_THRESHOLD}")
     return g.softplus(scaled(g, x, beta)) / float(beta)
+
+
+@converts(aten.log_sigmoid_forward.default)
+def log_sigmoid(g: Builder, x: Tensor) -> tuple[Tensor, Tensor]:
+    """With what PyTorch keeps for the gradient on a CPU."""
+    below_zero = -g.abs(x)
+    return g.minimum(x, 0.0) - g.softplus(below_zero), g.exp(below_zero)

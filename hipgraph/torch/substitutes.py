@@ -1,0 +1,105 @@
+"""What is traced in place of the PyTorch functions that would hide their attention.
+
+While tracing, PyTorch turns `scaled_dot_product_attention` into whichever of its own kernels suits the device, with
+masks converted and padded for that kernel, or into matmuls that hold every score. So it is replaced before that.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses import FakeTensor
+from torch.nn import functional as F
+
+from hipgraph.torch.attention import ATTENTION
+
+_SEEDS = 1 << 62
+
+
+def substitute(module: fx.GraphModule) -> None:
+    for node in module.graph.nodes:
+        if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+            substitute(getattr(module, node.args[0].target))
+        elif node.target in _SUBSTITUTES:
+            _substitute(node)
+    module.recompile()
+
+
+def _substitute(node: fx.Node) -> None:
+    example: Any = node.meta.get("example_value")
+    example = example[0] if isinstance(example, tuple) else example
+    # Subclasses and `torch.func` know how to handle only PyTorch's own ops.
+    if type(example) is not FakeTensor or example.is_nested:
+        return
+    if node.target is F.scaled_dot_product_attention:
+        strides = [step if isinstance(step, int) else step.node.hint or 0 for step in example.stride()]
+        node.update_kwarg("order", sorted(range(example.ndim), key=lambda axis: -strides[axis]))
+    node.target = _SUBSTITUTES[node.target]
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    order: Sequence[int],
+) -> Tensor:
+    """`order` lists the result's axes from the outermost. The code that follows may rely on PyTorch's layout."""
+    is_plain = all(x.ndim == 4 and x.shape[0] == query.shape[0] for x in (query, key, value))
+    is_plain = is_plain and (enable_gqa or query.shape[1] == key.shape[1] == value.shape[1])
+    if not 0 <= dropout_p < 1 or not is_plain or (attn_mask is not None and attn_mask.requires_grad):
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    operands = map(_autocast, (query, key, value, attn_mask))
+    seed = torch.randint(_SEEDS, (1,), device=query.device) if dropout_p else None
+    result: Tensor = ATTENTION(*operands, None, 0 if is_causal else None, scale, dropout_p, seed, order)[0]
+    return result
+
+
+def _autocast(x: Tensor | None) -> Tensor | None:
+    if x is None or not x.is_floating_point() or x.dtype is torch.float64:
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+
+
+def _with_our_attention(function: Any) -> Callable[..., Any]:
+    """A copy of a Python function that Dynamo does not look into. Under a mode it calls itself, by its name."""
+    names = {**function.__globals__, "scaled_dot_product_attention": functools.partial(_attention, order=(2, 0, 1, 3))}
+    names[function.__name__] = copy = types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
+    return lambda *args, **kwargs: copy(*args, **kwargs)
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *others: Any) -> Tensor:
+    """The one op that `nn.TransformerEncoderLayer` is in inference. It hides each key whose mask is not 0."""
+    qkv, out, (uses_gelu, is_norm_first, epsilon) = others[:2], others[2:4], others[4:7]
+    first_norm, second_norm, up, down, (mask, _) = (others[at : at + 2] for at in range(7, 17, 2))
+    if mask is not None:
+        mask = mask == 0 if mask.ndim == 4 else mask[:, None, None] == 0  # without heads it pads the keys
+
+    def attend(x: Tensor) -> Tensor:
+        q, k, v = torch.unflatten(F.linear(x, *qkv), 2, (3, heads, width // heads)).permute(2, 0, 3, 1, 4)
+        return F.linear(_attention(q, k, v, mask, order=(0, 2, 1, 3)).transpose(1, 2).flatten(2), *out)
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *up)), *down)
+
+    for block, (scale, bias) in ((attend, first_norm), (feed_forward, second_norm)):
+        norm = functools.partial(F.layer_norm, normalized_shape=[width], weight=scale, bias=bias, eps=epsilon)
+        x = x + block(norm(x)) if is_norm_first else norm(x + block(x))
+    return x.contiguous()
+
+
+_SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    F.scaled_dot_product_attention: _attention,
+    F.multi_head_attention_forward: _with_our_attention(F.multi_head_attention_forward),
+    torch._transformer_encoder_layer_fwd: _encoder_layer,
+}
