@@ -33,6 +33,9 @@ class PretendGpu(Device, DeviceExecutable):
     def synchronize(self, stream):
         self.now, self.queued = self.now + self.queued * 1e-6, 0
 
+    def is_capturing(self, stream):
+        return False
+
     def explain(self):
         return ""
 
@@ -50,7 +53,7 @@ def test_on_a_gpu_only_the_kernels_are_timed(hipgraph, monkeypatch):
     monkeypatch.setattr(bench, "_BATCH_SECONDS", 5e-6)
     dense_layer().save("layer")
     out = hipgraph("bench layer").out
-    assert gpu.events == ["allocate", "upload", "allocate", "upload", "allocate", "allocate"]
+    assert gpu.events == ["allocate", "allocate", "upload", "allocate", "upload", "allocate", "allocate"]
     # 272 bytes and 192 operations.
     for text in ["median     1 us", "15 batches of 8", "0.272 GB/s", "0.000192 TFLOP/s", "fused"]:
         assert text in out
