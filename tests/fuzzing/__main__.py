@@ -16,7 +16,9 @@ _HANG_SECONDS = 10
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzzing", description=__doc__)
     parser.add_argument("--count", type=int, default=100_000, help="mutations of each form")
-    parser.add_argument("--first", type=int, default=0, help="the first seed; truncations run only if it is 0")
+    parser.add_argument(
+        "--first", type=int, default=0, help="the first seed; truncations and enormous sizes run only if it is 0"
+    )
     parser.add_argument("--commands-every", type=int, default=10, help="seeds for each one that commands also get")
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY, _MOST_MEMORY))
@@ -30,6 +32,8 @@ def main():
         if seed % 5000 == 4999:
             _report(f"up to seed {seed}", campaign)
     for name in mutations.SAMPLES if options.first == 0 else ():
+        signal.setitimer(signal.ITIMER_VIRTUAL, _HANG_SECONDS, _HANG_SECONDS)
+        campaign.enlarge(name)
         for form in mutations.FORMS:
             signal.setitimer(signal.ITIMER_VIRTUAL, 10 * _HANG_SECONDS)
             campaign.truncate(name, form)

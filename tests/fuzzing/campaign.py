@@ -27,6 +27,14 @@ class Campaign:
             if graph and data[size:].strip(b"\0\n"):  # only padding may go unmissed
                 self.faults.setdefault("a truncated file loads", f"{name} {form} cut at {size}")
 
+    def enlarge(self, name):
+        """Planning must not loop over a size that a file merely declares."""
+        for case, data in mutations.enlarged(name):
+            if graph := self._stage("load", case, checks.loaded, data):
+                self.tally["enormous graphs"] += 1
+                for arch in checks.ARCHS[:2]:
+                    self._stage("plan", case, checks.plan_for_gpu, graph, arch)
+
     def mutate(self, seed, form):
         case = f"{form} seed {seed}"
         graph = self._stage("load", case, checks.loaded, mutations.mutated(seed, form))

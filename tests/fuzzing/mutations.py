@@ -47,6 +47,14 @@ def mutated(seed, form):
     return _written(graph, form)
 
 
+def enlarged(name):
+    """(what changed, file) for each of the sample's sizes in turn made enormous, both prime and even."""
+    for old in sorted({dim for tensor in _record(name)["tensors"] for dim in tensor["dims"]}):
+        for new in ((1 << 31) - 1, 1 << 40):
+            _replace_dim(graph := _record(name), old, new)
+            yield f"{name} with {new} for {old}", _written(graph, "binary")
+
+
 @functools.cache
 def _frozen_record(name):
     graph = records.of_program(every_op.graph(name)._program)
@@ -156,7 +164,10 @@ def _give_dims(tensor, dims):
 
 def _resize(rng, graph):
     old = rng.choice(rng.choice(graph["tensors"])["dims"] or (1,))
-    new = rng.choice(_SIZES if rng.random() < 0.7 else _EDGES)
+    _replace_dim(graph, old, rng.choice(_SIZES if rng.random() < 0.7 else _EDGES))
+
+
+def _replace_dim(graph, old, new):
     for record in (*graph["tensors"], *(record for _, record in _settings(graph))):
         if old in record.get("dims", ()):
             dims = tuple(new if dim == old else dim for dim in record["dims"])

@@ -41,6 +41,13 @@ def test_planning_does_not_grow_with_a_declared_batch():
     assert len(build(g, "gfx942").kernels) < 300
 
 
+@pytest.mark.parametrize("name", sample(mutations.SAMPLES, usually=["attention_backward"]))
+def test_enormous_sizes_are_planned_or_refused(name):
+    campaign = Campaign()
+    campaign.enlarge(name)
+    assert not campaign.faults
+
+
 def test_a_stray_write_would_be_seen():
     class Careless(Host):
         def download(self, buffer):

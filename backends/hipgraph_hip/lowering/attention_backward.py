@@ -25,6 +25,7 @@ from hipgraph_hip.memory import ceil_div
 # A block sums over all the query heads that share its keys, unless that is a long walk and leaves processors idle.
 _KEYS_PER_BLOCK = 128
 _MOST_QUERIES_IN_A_SHORT_WALK = 2048
+_MOST_HEADS_PER_PLANE = 1024  # bounds the search for a divisor, whatever a file declares
 
 _TRANSPOSED_PORTS = {"q": "k", "k": "q", "v": "do", "do": "v", "seq_len_q": "seq_len_kv", "seq_len_kv": "seq_len_q"}
 
@@ -97,7 +98,7 @@ def _by_flash(g: Expansion, node: Node, op: SdpaBackward, gradient: str, log_sum
 def _heads_per_plane(sizes: Sizes, processors: int) -> int:
     sharing, blocks = sharing_heads(sizes), sizes.batch * sizes.query_heads * ceil_div(sizes.keys, _KEYS_PER_BLOCK)
     most = max(1, _MOST_QUERIES_IN_A_SHORT_WALK // sizes.queries, blocks // processors)
-    return max(count for count in range(1, min(most, sharing) + 1) if sharing % count == 0)
+    return max(count for count in range(1, min(most, sharing, _MOST_HEADS_PER_PLANE) + 1) if sharing % count == 0)
 
 
 def _by_primitives(g: Expansion, node: Node, op: SdpaBackward, log_sums: Tensor, deltas: Tensor) -> dict[str, Tensor]:
