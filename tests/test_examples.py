@@ -15,7 +15,7 @@ from tests.tools import CHECKOUT, sample
 
 NEED_DOWNLOADS = ("generate_text.py",)
 EXAMPLES = [path for path in sorted(CHECKOUT.glob("examples/*.py")) if path.name not in NEED_DOWNLOADS]
-QUICK = [path for path in EXAMPLES if path.stem in ("fused_mlp", "jit", "matmul_relu")]
+QUICK = [path for path in EXAMPLES if path.stem in ("jit", "matmul_relu")]
 
 
 @pytest.mark.parametrize("path", sample(EXAMPLES, usually=QUICK), ids=lambda path: path.name)

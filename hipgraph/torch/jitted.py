@@ -98,7 +98,7 @@ def refuse_unseen_call(function: Jit, args: Sequence[Any], kwargs: Mapping[str, 
     for tensor in (leaf for leaf in leaves if isinstance(leaf, torch.Tensor)):
         if torch._C._is_tracing():
             raise BindingError(f"torch.jit.trace cannot record {function!r}; use torch.compile")
-        if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
             raise BindingError(f"{function!r} has no forward-mode derivative; use backward() or torch.autograd.grad")
 
 

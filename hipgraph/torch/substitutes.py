@@ -36,7 +36,8 @@ def _substitute(node: fx.Node) -> None:
         return
     if node.target is F.scaled_dot_product_attention:
         strides = [step if isinstance(step, int) else step.node.hint or 0 for step in example.stride()]
-        node.update_kwarg("order", sorted(range(example.ndim), key=lambda axis: -strides[axis]))
+        order = sorted(range(example.ndim), key=lambda axis: -strides[axis])
+        node.update_kwarg("order", order)
     node.target = _SUBSTITUTES[node.target]
 
 

@@ -78,7 +78,7 @@ def test_a_cache_is_updated_in_place(spelling):
 def test_an_update_that_overlaps_only_in_a_later_call_is_an_error():
     run, memory = compiled(lambda a, b: a.add_(1) * b), numbers(6)
     run(numbers(4), numbers(4))
-    with pytest.raises(hg.BindingError, match="overlap|written over"):
+    with pytest.raises(hg.BindingError, match=r"overlap|written over"):
         run(memory[:4], memory[2:])
 
 
