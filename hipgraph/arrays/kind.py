@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,9 @@ from hipgraph.device import Allocation, Device, Location
 from hipgraph.errors import BindingError, GraphError
 from hipgraph.layout import Dims, Strides
 from hipgraph.tensor import Tensor
+
+Recognizer: TypeAlias = Callable[[Sequence[Any]], list[Any] | None]
+"""Gives the arrays' addresses, or None if they differ in any way from those that it was made for."""
 
 
 class Description(NamedTuple):
@@ -80,6 +83,10 @@ class Kind(ABC):
     @abstractmethod
     def allocator(self, tensor: Tensor, like: Any, device: Device | None) -> Callable[[], tuple[Any, int]]:
         """A function that gives a new array for `tensor`, and its address, in the place where `like` lives."""
+
+    def recognizer(self, arrays: Sequence[Any]) -> Recognizer | None:
+        """A quicker way than `inspect` to know later arrays as like these aligned ones, if the library has one."""
+        return None
 
     def finished(self, results: list[Any], like: Any) -> list[Any]:
         """What the caller gets for arrays from `allocator`, once the work that fills them is queued."""

@@ -1,15 +1,16 @@
 """PyTorch tensors. This module is imported only once one has been seen."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from hipgraph.arrays.kind import Description, Kind, element_type
+from hipgraph.arrays.kind import Description, Kind, Recognizer, element_type
 from hipgraph.data_types import FP4_PAIR, DataType
 from hipgraph.device import HOST, Device, Location
 from hipgraph.errors import BackendError, BindingError
-from hipgraph.tensor import Tensor
+from hipgraph.tensor import DEFAULT_ALIGNMENT, Tensor
 
 # PyTorch's ROCm build calls its GPUs "cuda" too.
 _VENDOR = "amd" if torch.version.hip else "nvidia"
@@ -33,6 +34,19 @@ class TorchKind(Kind):
             return array.data_ptr(), (array.shape, array.stride(), array.dtype, array.device, array.is_neg())
         except RuntimeError as error:
             raise BindingError(f"a PyTorch tensor must be dense and hold data: {error}") from None
+
+    def recognizer(self, arrays: Sequence[Any]) -> Recognizer | None:
+        if not all(isinstance(array, torch.Tensor) for array in arrays):
+            return None
+        are_alike = _guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+        def addresses(others: Sequence[torch.Tensor]) -> list[Any] | None:
+            if not are_alike(*others):
+                return None
+            found = [*map(torch.Tensor.data_ptr, others)]
+            return found if all(found) and math.gcd(DEFAULT_ALIGNMENT, *found) == DEFAULT_ALIGNMENT else None
+
+        return addresses if addresses(arrays) else None
 
     def allocator(self, tensor: Tensor, like: torch.Tensor, device: Device | None) -> Callable[[], tuple[Any, int]]:
         dims, strides, dtype = tensor.dims, tensor.strides, getattr(torch, str(tensor.data_type))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from hipgraph import arrays, layout, packing
 from hipgraph.arrays import Description, Kind, kind_of
+from hipgraph.arrays.kind import Recognizer
 from hipgraph.backend import DeviceExecutable, Launcher, Placement
 from hipgraph.data_types import Number
 from hipgraph.device import HOST
@@ -22,6 +23,8 @@ from hipgraph.running.runner import Runner, leading_array, result_form
 from hipgraph.tensor import DEFAULT_ALIGNMENT, Tensor
 
 _MOST_REMEMBERED = 256
+_LAST_CALL = "last call"
+"""The key of the route that `call` tries first."""
 
 
 class _Route(NamedTuple):
@@ -32,6 +35,7 @@ class _Route(NamedTuple):
     allocators: Sequence[Callable[[], tuple[Any, int]]] = ()
     leader: int = 0
     """Which input the results are like."""
+    recognize: Recognizer | None = None
 
 
 @dataclass(frozen=True)
@@ -40,21 +44,26 @@ class GpuRunner(Runner):
     _routes: dict[Hashable, _Route] = field(default_factory=dict)
 
     def call(self, inputs: Sequence[Any]) -> list[Any]:
-        key, arguments = self._inspect(self.program.inputs, inputs)
-        route = self._routes.get(key)
-        if route is None:
-            found = self.check_inputs(inputs)
-            kind, like, location = leading_array(dict(zip(self.program.inputs, inputs, strict=True)), found)
-            device = None if location == HOST else self.executable.device
-            allocators = [kind.allocator(result_form(tensor, kind), like, device) for tensor in self.program.outputs]
-            if device is None or any(description.location == HOST for description in found.values()):
-                outputs = [allocate()[0] for allocate in allocators]
-                self.execute(inputs, outputs, None, None)
-                return kind.finished(outputs, like)
-            fresh = {t: Placement(packing.as_bytes(t).strides, DEFAULT_ALIGNMENT) for t in self.program.outputs}
-            launcher = self.executable.specialize(_placements(found) | fresh, ())
-            leader = next(index for index, value in enumerate(inputs) if value is like)
-            route = self._remember(key, _Route(launcher, kind, allocators, leader))
+        route = self._routes.get(_LAST_CALL)
+        arguments = route.recognize(inputs) if route and route.recognize else None
+        if route is None or arguments is None:
+            key, arguments = self._inspect(self.program.inputs, inputs)
+            route = self._routes.get(key)
+            if route is None:
+                found = self.check_inputs(inputs)
+                kind, like, location = leading_array(dict(zip(self.program.inputs, inputs, strict=True)), found)
+                device = None if location == HOST else self.executable.device
+                allocators = [kind.allocator(result_form(t, kind), like, device) for t in self.program.outputs]
+                if device is None or any(description.location == HOST for description in found.values()):
+                    outputs = [allocate()[0] for allocate in allocators]
+                    self.execute(inputs, outputs, None, None)
+                    return kind.finished(outputs, like)
+                fresh = {t: Placement(packing.as_bytes(t).strides, DEFAULT_ALIGNMENT) for t in self.program.outputs}
+                launcher = self.executable.specialize(_placements(found) | fresh, ())
+                leader = next(index for index, value in enumerate(inputs) if value is like)
+                recognize = kind.recognizer(inputs) if len(found) == len(inputs) else None
+                route = self._remember(key, _Route(launcher, kind, allocators, leader, recognize))
+            self._routes[_LAST_CALL] = route
 
         kind, outputs = route.kind, []
         for allocate in route.allocators:

@@ -40,10 +40,18 @@ def _on_the_current_gpu(shape, strides, dtype):
     return Tensor(shape, strides, dtype, Device("cuda", 0))
 
 
+def _guards(*arrays, dynamic_dims_sizes, dynamic_dims_strides):
+    def forms(tensors):
+        return [isinstance(x, Tensor) and (x.shape, x.stride(), x.dtype, x.device) for x in tensors]
+
+    known = forms(arrays)
+    return SimpleNamespace(check=lambda *others: forms(others) == known)
+
+
 _C = SimpleNamespace(
     _cuda_getCurrentRawStream=current_streams.__getitem__,
     _cuda_getDevice=lambda: 0,
-    _dynamo=SimpleNamespace(guards=SimpleNamespace(_empty_strided_cuda=_on_the_current_gpu)),
+    _dynamo=SimpleNamespace(guards=SimpleNamespace(_empty_strided_cuda=_on_the_current_gpu, TensorGuards=_guards)),
 )
 
 
