@@ -1,7 +1,9 @@
 from unittest import mock
 
+import numpy as np
+
+from hipgraph import agreement
 from hipgraph_hip.schedule.matmul import gemm
-from tests.gpu.tools import assert_agrees
 from tests.matmuls import broadcast_up
 
 
@@ -10,7 +12,9 @@ def agrees(_):
     with mock.patch.object(gemm, "_RESULTS_THAT_FILL_A_GPU", 50_000):
         plan = graph.compile("amd")
     assert "HAS_COPIES = true" in plan.kernels[0].source
-    assert_agrees(graph, plan)
+    numbers = np.random.default_rng(0)
+    inputs = [numbers.standard_normal(t.dims).astype(t.data_type.numpy) for t in graph.inputs]
+    assert not agreement.check(graph, inputs, plan(*inputs))
 
 
 def test_a_tile_serves_several_copies_of_a_broadcast_product(machine):

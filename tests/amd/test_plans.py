@@ -73,7 +73,12 @@ def queues_on_the_given_stream_without_waiting(stand_in):
 
 
 def uses_pytorchs_cuda_tensors_and_current_stream(stand_in):
-    sys.modules["torch"] = mock_torch
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "torch", mock_torch)
+        runs_on_mock_tensors(stand_in)
+
+
+def runs_on_mock_tensors(stand_in):
     stream = mock_torch.current_streams[1] = stand_in.new_stream(1)
     a, b = (mock_torch.Tensor(x.shape, (x.shape[1], 1), "float32", mock_torch.Device("cuda", 1)) for x in (A, B))
     for tensor, values in ((a, A), (b, B)):
