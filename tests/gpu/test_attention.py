@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -20,6 +22,18 @@ def test_attention_agrees_with_the_reference(backend, monkeypatch, name, matmul)
 def test_every_tile_agrees(backend, monkeypatch, name, matmul):
     monkeypatch.setenv("HIPGRAPH_MATMUL", matmul)
     graph, inputs = ATTENTIONS[name].make()
+    for plan in each_candidate(lambda: graph.compile(backend)):
+        assert not disagreements(graph, inputs, plan), plan.explain()
+
+
+@pytest.mark.parametrize(
+    ("name", "head_size"), [("lengths", 80), ("paged", 128), ("ragged", 128), ("window", 128), ("dropout", 80)]
+)
+def test_copied_tiles_agree_for_every_number_of_rows(backend, monkeypatch, name, head_size):
+    monkeypatch.setenv("HIPGRAPH_MATMUL", "portable")
+    case = ATTENTIONS[name]
+    options = {key: value for key, value in case.options.items() if key != "rng_dump"}
+    graph, inputs = replace(case, head_size=head_size, options=options).make()
     for plan in each_candidate(lambda: graph.compile(backend)):
         assert not disagreements(graph, inputs, plan), plan.explain()
 

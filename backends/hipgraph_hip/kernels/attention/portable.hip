@@ -4,8 +4,9 @@
 // the next keys during the second, so one buffer for each is enough. Where even that is too much, they take turns in
 // one: SHARES_BUFFER.
 
-// Shared memory has the queries, the keys and the values. Queries that move on into registers give up their room.
-constexpr int KEYS_AT = HOLDS_QUERIES ? 0 : QueryOperand::PANELS * QUERY_PANEL_BYTES;
+// Shared memory has the queries, the keys and the values. Queries that move on into registers give up their room,
+// unless the first keys are already being copied.
+constexpr int KEYS_AT = HOLDS_QUERIES && !COPIES_TILES ? 0 : QueryOperand::PANELS * QUERY_PANEL_BYTES;
 constexpr int VALUES_AT = KEYS_AT + (SHARES_BUFFER ? 0 : KeyOperand::PANELS * PANEL_BYTES);
 static_assert(VALUES_AT + ValueOperand::PANELS * PANEL_BYTES <= SHARED_BYTES);
 
@@ -42,18 +43,26 @@ struct Wave : WaveSums {
   DEVICE void weigh(Index first_key) {
     Scores scores;
     queries.multiply(scores, KEYS_AT);
+    Accumulator logits[ROW_ATOMS][OWN_SCORES];
     UNROLL for (int i = 0; i < ROW_ATOMS; ++i) {
-      Accumulator logits[OWN_SCORES];
       UNROLL for (int n = 0; n < OWN_SCORES; ++n) {
         const int own = Step::own_query(n);
-        logits[n] = row(i, own).logit(scores(i, n), first_key + Step::key(lane, n), scale, slopes[i][own]);
+        logits[i][n] = row(i, own).logit(scores(i, n), first_key + Step::key(lane, n), scale, slopes[i][own]);
       }
-      if (!unmasked.has_all_of_tile(first_key)) mask(i, first_key, logits);
-      UNROLL for (int own = 0; own < Step::OWN_QUERIES; ++own) exponentiate(i, own, logits);
+    }
+    if (!unmasked.has_all_of_tile(first_key)) {
+      UNROLL for (int i = 0; i < ROW_ATOMS; ++i) mask(i, first_key, logits[i]);
+    }
+    raise_largest(logits);
+    UNROLL for (int i = 0; i < ROW_ATOMS; ++i) {
+      UNROLL for (int n = 0; n < OWN_SCORES; ++n) {
+        const int own = Step::own_query(n);
+        totals[i][own] += logits[i][n] = weight_of(logits[i][n] - shift_for(largest[i][own]));
+      }
       auto row_of = [&](int n) { return row(i, Step::own_query(n)); };
-      dropout.apply<OWN_SCORES>(logits, row_of, [&](int n) { return first_key + Step::key(lane, n); });
-      if constexpr (HAS_KNOWN_MAX) round_to_fp8(logits);
-      set_weights(i, logits);
+      dropout.apply<OWN_SCORES>(logits[i], row_of, [&](int n) { return first_key + Step::key(lane, n); });
+      if constexpr (HAS_KNOWN_MAX) round_to_fp8(logits[i]);
+      set_weights(i, logits[i]);
     }
   }
 
@@ -62,22 +71,27 @@ struct Wave : WaveSums {
     UNROLL for (int n = 0; n < OWN_SCORES; ++n) values[n] = rounded<V>(convert<V>(values[n] * factor));
   }
 
-  // Replaces one row's logits by weights. If the row has a new largest logit, its sums so far shrink to match.
-  DEVICE void exponentiate(int i, int own, Accumulator* logits) {
-    const Accumulator before = largest[i][own];
-    Accumulator now = before;
-    UNROLL for (int n = 0; n < OWN_SCORES; ++n) {
-      if (Step::own_query(n) == own) now = math::fmax(now, logits[n]);
+  // If a row has a new largest logit, its sums so far shrink to match. All rows find theirs before any branches, so
+  // that their exchanges overlap.
+  DEVICE void raise_largest(const Accumulator (&logits)[ROW_ATOMS][OWN_SCORES]) {
+    Accumulator now[ROW_ATOMS][Step::OWN_QUERIES];
+    UNROLL for (int i = 0; i < ROW_ATOMS; ++i) {
+      UNROLL for (int own = 0; own < Step::OWN_QUERIES; ++own) {
+        Accumulator most = largest[i][own];
+        UNROLL for (int n = 0; n < OWN_SCORES; ++n) {
+          if (Step::own_query(n) == own) most = math::fmax(most, logits[i][n]);
+        }
+        now[i][own] = among_peers(most, [](Accumulator a, Accumulator b) { return math::fmax(a, b); });
+      }
     }
-    largest[i][own] = now = among_peers(now, [](Accumulator a, Accumulator b) { return math::fmax(a, b); });
-    if (now != before) {
-      const Accumulator factor = weight_of(before - now);
-      totals[i][own] *= factor;
-      change_sums(i, own, [&](Accumulator sum) { return sum * factor; });
-    }
-    const Accumulator shift = shift_for(now);
-    UNROLL for (int n = 0; n < OWN_SCORES; ++n) {
-      if (Step::own_query(n) == own) totals[i][own] += logits[n] = weight_of(logits[n] - shift);
+    UNROLL for (int i = 0; i < ROW_ATOMS; ++i) {
+      UNROLL for (int own = 0; own < Step::OWN_QUERIES; ++own) {
+        if (now[i][own] == largest[i][own]) continue;
+        const Accumulator factor = weight_of(largest[i][own] - now[i][own]);
+        largest[i][own] = now[i][own];
+        totals[i][own] *= factor;
+        change_sums(i, own, [&](Accumulator sum) { return sum * factor; });
+      }
     }
   }
 
@@ -100,12 +114,9 @@ KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
   const ValueOperand v(args, work.batch);
   const Index key_head = work.key_head(args), value_head = work.value_head(args);
   const Index end_key = smaller(tiles.end, work.key_length);
-  Staged<TILE_KEYS, KeyOperand::PANELS, 1> keys;
-  auto fetch_keys = [&](Index first) {
-    keys.fetch(end_key - first, [&](int row, int column) { return k.read(key_head, first + row, column); });
-  };
+  Incoming<KeyOperand, KEYS_AT> keys;
 
-  fetch_keys(tiles.first);
+  keys.fetch(k, key_head, tiles.first, end_key);
   const QueryOperand q(args, work.batch);
   Wave wave(args, work);
   wave.queries.load(work, [&](Index row, int column) { return q.read(work.head(row), work.query(row), column); });
@@ -113,18 +124,15 @@ KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
   _Pragma("unroll 1") for (Index first = tiles.first; first < tiles.end; first += TILE_KEYS) {
     // A wave whose rows keep none of these keys only helps to load them.
     const bool is_needed = wave.needed.has_any_of_tile(first);
-    Staged<TILE_KEYS, ValueOperand::PANELS, TRANSPOSED_KEYS> values;
-    if constexpr (SHARES_BUFFER) sync_block();
-    keys.commit(shared_memory + KEYS_AT, [](int key) { return Step::row_of_key(key); });
-    values.fetch(end_key - first, [&](int row, int column) { return v.read(value_head, first + row, column); });
-    sync_block();
+    Incoming<ValueOperand, VALUES_AT, true> values;
+    keys.arrive();
+    values.fetch(v, value_head, first, end_key);
     if (is_needed) wave.weigh(first);
 
-    if constexpr (SHARES_BUFFER) sync_block();
-    values.commit_transposed(shared_memory + VALUES_AT);
-    fetch_keys(first + TILE_KEYS);
-    sync_block();
+    values.arrive();
+    keys.fetch(k, key_head, first + TILE_KEYS, end_key);
     if (is_needed) wave.add_weighted(VALUES_AT);
   }
+  keys.abandon();
   wave.finish();
 }

@@ -1,17 +1,18 @@
 // The loop for attention's gradients on any GPU.
 //
-// Each of a tile's products needs one operand in shared memory: k, then v, then k once more, transposed. OF_VALUES
-// they are k and a transposed v. Each loads during the product before its own. They may take turns in one buffer:
+// Each of a tile's products needs one operand in shared memory: k, then v, then k once more, to be summed.
+// OF_VALUES they are k and a summed v. Each loads during the product before its own. They may take turns in one buffer:
 // SHARES_BUFFER.
 
 using GradientOperand = Operand<DO_PORT, DO, VALUE_SIZE, void, 0, DO_HAS_RUNS>;
+using SummedOperand = Choose<OF_VALUES, ValueOperand, KeyOperand>;
 
 // Rows that move on into registers give up their room.
 constexpr int GRADIENTS_AT = HOLDS_QUERIES ? 0 : QueryOperand::PANELS * QUERY_PANEL_BYTES;
 constexpr int KEYS_AT = GRADIENTS_AT + (HOLDS_QUERIES || OF_VALUES ? 0 : GradientOperand::PANELS * QUERY_PANEL_BYTES);
 constexpr int VALUES_AT = KEYS_AT + (SHARES_BUFFER ? 0 : KeyOperand::PANELS * PANEL_BYTES);
-constexpr int TRANSPOSED_AT = VALUES_AT + (SHARES_BUFFER || OF_VALUES ? 0 : ValueOperand::PANELS * PANEL_BYTES);
-static_assert(TRANSPOSED_AT + RESULT_PANELS * PANEL_BYTES <= SHARED_BYTES);
+constexpr int SUMMED_AT = VALUES_AT + (SHARES_BUFFER || OF_VALUES ? 0 : ValueOperand::PANELS * PANEL_BYTES);
+static_assert(SUMMED_AT + RESULT_PANELS * PANEL_BYTES <= SHARED_BYTES);
 
 // The statistics of a lane's scores. Transposed, they change with every tile, and a wave's lanes each load a share.
 struct WaveStatistics {
@@ -72,55 +73,48 @@ KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
   Walk walk(args, work, work.key_tiles(args));
   const KeyOperand k(args, work.batch);
   const ValueOperand v(args, work.batch);
-  auto fetch = [&](auto& staged, const auto& operand, Port port) INLINED {
-    const Index head = walk.head_of(args, port), count = walk.is_over() ? 0 : work.key_length - walk.key;
-    staged.fetch(count, [&](int row, int column) { return operand.read(head, walk.key + row, column); });
+  const SummedOperand k_or_v(args, work.batch);
+  auto fetch = [&](auto& tile, const auto& operand, Port port) INLINED {
+    tile.fetch(operand, walk.head_of(args, port), walk.key, walk.is_over() ? 0 : work.key_length);
   };
   auto load = [&](auto& rows, const auto& operand, Port port) INLINED {
     const Index head = walk.head_of(args, port);
     rows.load(work, [&](Index row, int column) { return operand.read(head, row, column); });
   };
-  auto row_of_key = [](int key) { return Step::row_of_key(key); };
 
   Wave wave(args, work);
   load(wave.queries, QueryOperand(args, work.batch), Q_PORT);
   if constexpr (!OF_VALUES) load(wave.gradients, GradientOperand(args, work.batch), DO_PORT);
   if constexpr (!IS_TRANSPOSED) wave.statistics.load(wave, walk);
-  Staged<TILE_KEYS, KeyOperand::PANELS, 1> keys;
+  Incoming<KeyOperand, KEYS_AT> keys;
   fetch(keys, k, K_PORT);
 
   _Pragma("unroll 1") while (!walk.is_over()) {
     // A wave whose rows keep none of these keys only helps to load them.
     const bool is_needed = wave.needed.has_any_of_tile(walk.key);
-    Staged<TILE_KEYS, RESULT_PANELS, TRANSPOSED_KEYS> transposed;
+    Incoming<SummedOperand, SUMMED_AT, true> summed;
     Scores scores, dp;
-    if constexpr (SHARES_BUFFER) sync_block();
-    keys.commit(shared_memory + KEYS_AT, row_of_key);
+    keys.arrive();
     if constexpr (IS_TRANSPOSED) wave.statistics.load(wave, walk);
     if constexpr (OF_VALUES) {
-      fetch(transposed, v, V_PORT);
-      sync_block();
+      fetch(summed, k_or_v, V_PORT);
       if (is_needed) wave.queries.multiply(scores, KEYS_AT);
     } else {
-      Staged<TILE_KEYS, ValueOperand::PANELS, 1> values;
+      Incoming<ValueOperand, VALUES_AT> values;
       fetch(values, v, V_PORT);
-      sync_block();
       if (is_needed) wave.queries.multiply(scores, KEYS_AT);
 
-      if constexpr (SHARES_BUFFER) sync_block();
-      values.commit(shared_memory + VALUES_AT, row_of_key);
-      fetch(transposed, k, K_PORT);
-      sync_block();
+      values.arrive();
+      fetch(summed, k_or_v, K_PORT);
       if (is_needed) wave.gradients.multiply(dp, VALUES_AT);
     }
     if (is_needed) wave.weigh(walk, scores, dp);
 
-    if constexpr (SHARES_BUFFER) sync_block();
-    transposed.commit_transposed(shared_memory + TRANSPOSED_AT);
+    summed.arrive();
     walk.advance();
     fetch(keys, k, K_PORT);
-    sync_block();
-    if (is_needed) wave.add_weighted(TRANSPOSED_AT);
+    if (is_needed) wave.add_weighted(SUMMED_AT);
   }
+  keys.abandon();
   wave.finish();
 }

@@ -11,10 +11,6 @@ constexpr int PANEL_BYTES = TILE_K * ROW_BYTES, QUERY_PANEL_BYTES = TILE_ROWS * 
 constexpr int RESULT_PANELS = (RESULT_SIZE + TILE_K - 1) / TILE_K;
 static_assert(TILE_KEYS == TILE_K && OWN_SCORES % CHUNK_K == 0);
 
-// A thread transposes as many keys at once as leaves none idle.
-constexpr int OWN_VALUE_CHUNKS = RESULT_PANELS * TILE_KEYS * ROW_CHUNKS / THREADS;
-constexpr int TRANSPOSED_KEYS = OWN_VALUE_CHUNKS >= CHUNK_K ? CHUNK_K : OWN_VALUE_CHUNKS >= 4 ? 4 : 2;
-
 // The result leaves through shared memory, where it changes from the instruction's layout to runs of a row. A strip
 // is one atom of a wave's rows, by TILE_K columns. The padding spreads its rows over the banks.
 constexpr int STRIP_ATOMS = TILE_K / Step::ACROSS, STRIP_PITCH = TILE_K + CHUNK_BYTES / sizeof(Accumulator);
@@ -42,7 +38,9 @@ struct Scores {
 // A wave's rows of an operand that is SIZE wide. They are in shared memory from AT on, or else move on into registers.
 template <int SIZE, int AT>
 struct OwnRows {
-  static constexpr int STEPS = (SIZE + STEP_K - 1) / STEP_K, UNROLLED_STEPS = HOLDS_QUERIES ? STEPS : 2;
+  static constexpr int STEPS = (SIZE + STEP_K - 1) / STEP_K;
+  // Loads that run further ahead take the registers that staged tiles need.
+  static constexpr int UNROLLED_STEPS = HOLDS_QUERIES || COPIES_TILES ? STEPS : 2;
   const int lane, index;
   Mma::Fragment held[ROW_ATOMS][HOLDS_QUERIES ? STEPS : 1];
 
@@ -65,18 +63,19 @@ struct OwnRows {
   DEVICE Mma::Fragment fragment(int i, int step) const {
     const Cursor cursor = Step::query_cursor(index * WAVE_ROWS, lane);
     return Mma::load(shared_memory + AT + step / PANEL_STEPS * QUERY_PANEL_BYTES,
-                     cursor.plus(i * Step::QUERIES, step % PANEL_STEPS * Mma::CHUNKS));
+                     Step::below(cursor.plus(0, step % PANEL_STEPS * Mma::CHUNKS), i * Step::QUERIES));
   }
 
   // Adds their products with the tile at `keys_at` to `scores`.
   DEVICE void multiply(Scores& scores, int keys_at) const {
-    const Cursor cursor = {afresh(Step::operand_cursor(lane).offset)};
+    const Cursor cursor = afresh(Step::operand_cursor(lane));
     _Pragma("unroll UNROLLED_STEPS") for (int step = 0; step < STEPS; ++step) {
       const u8* panel = shared_memory + keys_at + step / PANEL_STEPS * PANEL_BYTES;
+      const Cursor first_keys = cursor.plus(0, step % PANEL_STEPS * Mma::CHUNKS);
       Mma::Fragment q[ROW_ATOMS];
       UNROLL for (int i = 0; i < ROW_ATOMS; ++i) q[i] = HOLDS_QUERIES ? held[i][step] : fragment(i, step);
       UNROLL for (int j = 0; j < KEY_ATOMS; ++j) {
-        const Mma::Fragment k = Mma::load(panel, cursor.plus(j * Step::ACROSS, step % PANEL_STEPS * Mma::CHUNKS));
+        const Mma::Fragment k = Mma::load(panel, Step::below(first_keys, j * Step::ACROSS));
         UNROLL for (int i = 0; i < ROW_ATOMS; ++i) Step::multiply(scores.atoms[i][j], q[i], k);
       }
       UNROLL for (int n = 0; n < ROW_ATOMS * KEY_ATOMS; ++n) compute_by_now(scores.atoms[n / KEY_ATOMS][n % KEY_ATOMS]);
@@ -124,15 +123,15 @@ struct WaveSums {
     }
   }
 
-  // Adds the transposed tile at `tile_at`, weighted.
+  // Adds the rows of the tile at `tile_at`, weighted.
   DEVICE void add_weighted(int tile_at) {
-    const Cursor cursor = {afresh(Step::operand_cursor(lane).offset)};
+    const Cursor cursor = afresh(Step::summed_cursor(lane));
     UNROLL for (int step = 0; step < PANEL_STEPS; ++step) {
       Mma::Fragment p[ROW_ATOMS];
       UNROLL for (int i = 0; i < ROW_ATOMS; ++i) p[i] = Step::weights(weights[i], step, lane);
       UNROLL for (int j = 0; j < RESULT_ATOMS; ++j) {
         const u8* panel = shared_memory + tile_at + j / STRIP_ATOMS * PANEL_BYTES;
-        const Mma::Fragment v = Mma::load(panel, cursor.plus(j % STRIP_ATOMS * Step::ACROSS, step * Mma::CHUNKS));
+        const Mma::Fragment v = Step::load_summed(panel, cursor, step, j % STRIP_ATOMS);
         UNROLL for (int i = 0; i < ROW_ATOMS; ++i) Step::multiply(sums[i][j], p[i], v);
       }
       UNROLL for (int n = 0; n < ROW_ATOMS * RESULT_ATOMS; ++n) {

@@ -22,8 +22,20 @@ struct Step {
     return n / Mma::VALUES * ACROSS + Mma::row(chunk % PEERS * QUERIES, n % Mma::VALUES);
   }
 
+  // A chunk's place in a tile that is not transposed, and that of the same chunk some atoms further down.
+  static DEVICE Cursor place(int row, int chunk) { return Cursor::at(row, chunk); }
+  static DEVICE Cursor below(Cursor cursor, int rows) { return cursor.plus(rows, 0); }
+
   static DEVICE Cursor query_cursor(int first_row, int lane) { return Mma::b_cursor(first_row, lane); }
   static DEVICE Cursor operand_cursor(int lane) { return Mma::a_cursor(0, lane); }
+
+  // The second product's tile is transposed on its way into shared memory. A fragment has one step of its keys, by one
+  // atom of a panel's columns.
+  static constexpr bool SUMS_TRANSPOSED_TILES = true;
+  static DEVICE Cursor summed_cursor(int lane) { return operand_cursor(lane); }
+  static DEVICE Mma::Fragment load_summed(const u8* panel, Cursor cursor, int step, int atom) {
+    return Mma::load(panel, cursor.plus(atom * ACROSS, step * Mma::CHUNKS));
+  }
 
   static DEVICE void multiply(Mma::Sums& sums, const Mma::Fragment& queries, const Mma::Fragment& operand) {
     Mma::multiply(sums, operand, queries);

@@ -15,8 +15,19 @@ struct Step {
   static DEVICE int key(int lane, int n) { return n / Mma::VALUES * ACROSS + across(lane, n % Mma::VALUES); }
   static DEVICE int row_of_key(u32 key) { return key; }
 
-  static DEVICE Cursor query_cursor(int first_row, int lane) { return Mma::a_cursor(first_row, lane); }
+  // No tile is written transposed, so all atoms can be swizzled alike. That halves the registers that hold cursors.
+  static DEVICE Cursor place(u32 row, int chunk) { return below(Cursor::at(row % ACROSS, chunk), row - row % ACROSS); }
+  static DEVICE Cursor below(Cursor cursor, int rows) { return {cursor.offset + rows * ROW_BYTES}; }
+
+  static DEVICE Cursor query_cursor(int first_row, int lane) { return below(Mma::a_cursor(0, lane), first_row); }
   static DEVICE Cursor operand_cursor(int lane) { return Mma::b_cursor(0, lane); }
+
+  // `ldmatrix` transposes as it reads. B's registers then go down the tile's rows first, as those of A do.
+  static constexpr bool SUMS_TRANSPOSED_TILES = false;
+  static DEVICE Cursor summed_cursor(int lane) { return Mma::a_cursor(0, lane); }
+  static DEVICE Mma::Fragment load_summed(const u8* panel, Cursor cursor, int step, int atom) {
+    return Mma::load_transposed(panel, below(cursor.plus(0, atom * Mma::CHUNKS), step * ACROSS));
+  }
 
   static DEVICE void multiply(Mma::Sums& sums, const Mma::Fragment& queries, const Mma::Fragment& operand) {
     Mma::multiply(sums, queries, operand);

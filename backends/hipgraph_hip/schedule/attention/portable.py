@@ -19,6 +19,7 @@ from hipgraph_hip.target import Target
 
 _WIDEST_RUN = 8
 _MOST_THREADS = 256
+_SHARED_MEMORY_FOR_TWO_BLOCKS = 128 * 1024
 _MOST_HELD_PANELS = 2
 """Queries of up to this many panels fit in registers."""
 
@@ -80,6 +81,12 @@ def _tiles(flash: Flash, target: Target, instruction: Instruction) -> list[Tile]
         return [Tile(8, 16, False)]
     if instruction is MMA_SYNC and widest == 1:
         return [Tile(4, 32, True, 2), Tile(4, 16, True, 3)]
+    if _can_copy(flash, instruction):
+        if flash.op.alibi_mask or "known_max" in flash.arrays:  # They would spill with more rows.
+            return [Tile(4, 16, True, 2)]
+        # Copies leave registers for twice the sums. Two blocks hide each other's barriers, if both fit.
+        pairs_up = target.shared_memory >= _SHARED_MEMORY_FOR_TWO_BLOCKS
+        return [Tile(4, 32, False, 2) if pairs_up else Tile(8, 32, False), Tile(4, 16, True, 2)]
     return [Tile(8, 16, True), Tile(4, 16, True)]
 
 
@@ -92,13 +99,21 @@ def panels(flash: Flash, columns: int) -> int:
     return ceil_div(columns, _tile_keys(flash))
 
 
+def _can_copy(flash: Flash, instruction: Instruction) -> bool:
+    """Whether keys and values can go straight into shared memory, which only unchanged chunks do."""
+    return instruction is MMA_SYNC and all(
+        has_runs(flash, port) and flash.arrays[port].data_type is flash.element_type for port in "kv"
+    )
+
+
 def _shared_memory(flash: Flash, instruction: Instruction, loop: Loop, tile: Tile, *, shares_buffer: bool) -> int:
     """It mirrors the loop's file."""
     queries = (max if tile.holds_queries else sum)(loop.own_panels) * tile.rows * ROW_BYTES
     operands = (max if shares_buffer else sum)(loop.walked_panels) * _tile_keys(flash) * ROW_BYTES
     sum_bytes = 8 if flash.element_type is DataType.DOUBLE else 4
     strip = tile.waves * (8 if instruction is FMA else 16) * (_tile_keys(flash) * sum_bytes + VECTOR_BYTES)
-    return max(strip, max(queries, operands) if tile.holds_queries else queries + operands)
+    reuses_room = tile.holds_queries and (shares_buffer or not _can_copy(flash, instruction))
+    return max(strip, max(queries, operands) if reuses_room else queries + operands)
 
 
 def has_runs(flash: Flash, port: str) -> bool:
@@ -140,6 +155,7 @@ def _kernel(
     width, threads = longest_run(flash.space.extents[-1], _WIDEST_RUN), tile.waves * target.wave_size
     shares_buffer = _shared_memory(flash, instruction, loop, tile, shares_buffer=False) > target.shared_memory
     shared_memory = _shared_memory(flash, instruction, loop, tile, shares_buffer=shares_buffer)
+    copies_tiles = _can_copy(flash, instruction) and not shares_buffer
     arguments = flash.new_arguments()
     settings: Settings = {
         **flash.add_shared(arguments, tile.rows, _tile_keys(flash), width),
@@ -150,6 +166,7 @@ def _kernel(
         "THREADS": threads,
         "HOLDS_QUERIES": tile.holds_queries,
         "SHARES_BUFFER": shares_buffer,
+        "COPIES_TILES": copies_tiles,
         "SHARED_BYTES": shared_memory,
         "BLOCKS_PER_PROCESSOR": tile.blocks_per_processor,
         "CHIPLETS": target.chiplets,
@@ -165,6 +182,8 @@ def _kernel(
         f"mma/{instruction.file}",
         "attention/queries_as_rows" if instruction is MMA_SYNC else "attention/queries_as_columns",
         "attention/operand",
+        "attention/staged",
+        "attention/tiles_copied" if copies_tiles else "attention/tiles_staged",
         "attention/portable_steps",
         *loop.files,
     ]
