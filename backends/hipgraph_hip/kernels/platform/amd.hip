@@ -65,6 +65,7 @@ DEVICE u32 shuffle_xor(u32 word, int mask) { return __builtin_amdgcn_ds_bpermute
 DEVICE void keep_largest(int* address, int value) { __atomic_fetch_max(address, value, __ATOMIC_RELAXED); }
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
+DEVICE u64 multiply_wide(u32 a, u32 b) { return u64(a) * b; }
 DEVICE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 DEVICE u64 bits_of(double x) { return __builtin_bit_cast(u64, x); }
 DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }

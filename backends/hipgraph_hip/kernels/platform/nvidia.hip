@@ -72,6 +72,14 @@ DEVICE u32 shuffle_xor(u32 word, int mask) { return __shfl_xor_sync(~0u, word, m
 DEVICE void keep_largest(int* address, int value) { atomicMax(address, value); }
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+
+// Written as a 64-bit product, it would cost an addition of zero as well.
+DEVICE u64 multiply_wide(u32 a, u32 b) {
+  u64 product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}
+
 DEVICE u64 joined(u32 low, u32 high) { return low | u64(high) << 32; }
 DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
 DEVICE u64 bits_of(double x) { return __double_as_longlong(x); }
