@@ -14,8 +14,9 @@ from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 from hipgraph_hip.arguments import MOST_ARGUMENT_BYTES
 from hipgraph_hip.fusion import storage
-from hipgraph_hip.fusion.fuser import FusionRules, fuse
+from hipgraph_hip.fusion.fuser import fuse
 from hipgraph_hip.fusion.group import Group
+from hipgraph_hip.fusion.placer import FusionRules
 from hipgraph_hip.kernel import Candidates, Kernel
 from hipgraph_hip.lowering.lower import lower
 from hipgraph_hip.lowering.packing import carrier, with_packing
