@@ -55,8 +55,9 @@ struct Statistics {
 // Turns a lane's COUNT shifted logits into the weights of the last product. `dp` is its part of do @ v^T.
 template <int COUNT, class RowOf, class KeyOf, class DeltaOf>
 DEVICE void weigh_logits(
-    const Dropout& dropout, Accumulator* values, Accumulator* dp, RowOf row_of, KeyOf key_of, DeltaOf delta_of) {
-  if constexpr (!OF_VALUES) dropout.apply<COUNT>(dp, row_of, key_of);
+    const Dropout& dropout, const KeptBits<COUNT>& kept, Accumulator* values, Accumulator* dp, RowOf row_of,
+    KeyOf key_of, DeltaOf delta_of) {
+  if constexpr (!OF_VALUES) dropout.apply(dp, kept, row_of, key_of);
   UNROLL for (int n = 0; n < COUNT; ++n) values[n] = weight_of(values[n]) * (OF_VALUES ? 1 : dp[n] - delta_of(n));
-  if constexpr (OF_VALUES) dropout.apply<COUNT>(values, row_of, key_of);
+  if constexpr (OF_VALUES) dropout.apply(values, kept, row_of, key_of);
 }

@@ -30,7 +30,7 @@ struct Softmax : LaneRows {
   float largest[2] = {-infinity(), -infinity()}, total[2] = {}, rescale[2];
 
   // Turns a tile's products into weights. Earlier sums must then be multiplied by `rescale`.
-  DEVICE void weigh(float (&scores)[SCORES], Index first_key) {
+  DEVICE void weigh(float (&scores)[SCORES], Index first_key, const KeptBits<SCORES>& kept) {
     const Index key = first_key + first_column;
     if constexpr (!SCALES_LATE) {
       UNROLL for (int i = 0; i < SCORES; ++i) {
@@ -56,7 +56,7 @@ struct Softmax : LaneRows {
       scores[i] = weight_of(scores[i] * factor - shift[half_of(i)]);
       total[half_of(i)] += scores[i];
     }
-    dropout.apply<SCORES>(scores, [&](int i) { return row(half_of(i)); }, [&](int i) { return key + column_of(i); });
+    dropout.apply(scores, kept, [&](int i) { return row(half_of(i)); }, [&](int i) { return key + column_of(i); });
   }
 
   DEVICE void normalize(float (&results)[RESULTS]) {
@@ -78,15 +78,18 @@ struct Consumer : Multiplier {
 
   DEVICE void attend(Softmax& softmax, Keys tiles) {
     queries.full().wait(queries.parity);
-    complete<0>(scores, start_scores<HEAD_SIZE>(scores, queries.stage()));
-    softmax.weigh(scores, tiles.first);
+    const Barrier first_keys = start_scores<HEAD_SIZE>(scores, queries.stage());
+    auto kept = softmax.draw(softmax.dropout, softmax.work, tiles.first);
+    complete<0>(scores, first_keys);
+    softmax.weigh(scores, tiles.first, kept);
     round_weights(scores);
     _Pragma("unroll 1") for (Index key = tiles.first + TILE_KEYS; key < tiles.end; key += TILE_KEYS) {
       await_turn();
       const Barrier keys = start_scores<HEAD_SIZE>(scores, queries.stage()), values = start_results();
       pass_turn();
+      kept = softmax.draw(softmax.dropout, softmax.work, key);
       complete<1>(scores, keys);
-      softmax.weigh(scores, key);
+      softmax.weigh(scores, key, kept);
       // Waiting for the next stage is a loop, and the compiler moves the wait for P V before anything else.
       warpgroup::settle(scores);
       ring.full().wait(ring.parity);

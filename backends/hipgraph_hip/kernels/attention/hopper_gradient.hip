@@ -96,21 +96,24 @@ struct Consumer : Multiplier {
     }
     weighted_stage = ring.stage();
     weighted_empty = start_scores<HEAD_SIZE>(scores, rings.queries.stage());
+    KeptBits<SCORES> kept;
     if constexpr (OF_VALUES) {
       if constexpr (!IS_FIRST) pass_turn(), complete<1>(results[0], earlier);
+      kept = rows.draw(dropout, walk.seen(rows.work), walk.key);
       complete<0>(scores, weighted_empty);
     } else {
       if constexpr (!IS_FIRST) complete<1>(results[0], earlier);
       const Barrier values = start_scores<VALUE_SIZE>(dp, rings.gradients.stage());
       if constexpr (!IS_FIRST) pass_turn();
+      kept = rows.draw(dropout, walk.seen(rows.work), walk.key);
       complete<0>(dp, values);
       warpgroup::settle(scores);
     }
-    weigh(rows, dropout, walk, scores, dp);
+    weigh(rows, dropout, kept, walk, scores, dp);
   }
 
-  DEVICE void weigh(const LaneRows& rows, const Dropout& dropout, const Walk& walk, float (&scores)[SCORES],
-                    float* dp) {
+  DEVICE void weigh(const LaneRows& rows, const Dropout& dropout, const KeptBits<SCORES>& kept, const Walk& walk,
+                    float (&scores)[SCORES], float* dp) {
     const Work seen = walk.seen(rows.work);
     const float slope = walk.slope(rows.args), *columns = floats_in(rings.statistics) + rows.first_column;
     auto row_of = [&](int i) { return Row{rows.args, seen, rows.row(rows.half_of(i)).row}; };
@@ -128,7 +131,7 @@ struct Consumer : Multiplier {
       scores[i] = logit - statistic(i, 0, &Statistics::shift);
     }
     rows.mask(scores, walk.key);
-    weigh_logits<SCORES>(dropout, scores, dp, row_of, key_of, delta_of);
+    weigh_logits(dropout, kept, scores, dp, row_of, key_of, delta_of);
     round_weights(scores);
     if constexpr (IS_TRANSPOSED) {
       __syncwarp();

@@ -55,6 +55,14 @@ struct LaneRows {
   static DEVICE int half_of(int i) { return i / 2 % 2; }
   static DEVICE int column_of(int i) { return i / 4 * 8 + i % 2; }
 
+  // It needs no scores, so it can run while they are computed. `seen` is the work as dropout counts its heads.
+  DEVICE KeptBits<SCORES> draw(const Dropout& dropout, const Work& seen, Index first_key) const {
+    constexpr int AT_ONCE = TILE_N > PANEL ? 4 : 8;  // Wider results leave fewer registers.
+    auto row_of = [&](int i) { return Row{args, seen, row(half_of(i)).row}; };
+    auto key_of = [&](int i) { return first_key + first_column + column_of(i); };
+    return dropout.draw<SCORES, LANES_PER_ROW, AT_ONCE>(row_of, key_of);
+  }
+
   DEVICE void mask(float (&scores)[SCORES], Index first_key) const {
     const Index key = first_key + first_column;
     if (!unmasked.has_all_of_tile(first_key)) {

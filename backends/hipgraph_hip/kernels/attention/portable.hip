@@ -60,7 +60,8 @@ struct Wave : WaveSums {
         totals[i][own] += logits[i][n] = weight_of(logits[i][n] - shift_for(largest[i][own]));
       }
       auto row_of = [&](int n) { return row(i, Step::own_query(n)); };
-      dropout.apply<OWN_SCORES>(logits[i], row_of, [&](int n) { return first_key + Step::key(lane, n); });
+      auto key_of = [&](int n) { return first_key + Step::key(lane, n); };
+      dropout.apply(logits[i], dropout.draw<OWN_SCORES, Step::ROW_LANES>(row_of, key_of), row_of, key_of);
       if constexpr (HAS_KNOWN_MAX) round_to_fp8(logits[i]);
       set_weights(i, logits[i]);
     }

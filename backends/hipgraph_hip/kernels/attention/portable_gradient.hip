@@ -55,7 +55,8 @@ struct Wave : WaveSums {
       products[n] = dp(0, n);
     }
     if (!unmasked.has_all_of_tile(walk.key)) mask(0, walk.key, values);
-    weigh_logits<OWN_SCORES>(dropout, values, products, row_of, key_of, delta_of);
+    const auto kept = dropout.draw<OWN_SCORES, Step::ROW_LANES>(row_of, key_of);
+    weigh_logits(dropout, kept, values, products, row_of, key_of, delta_of);
     set_weights(0, values);
   }
 

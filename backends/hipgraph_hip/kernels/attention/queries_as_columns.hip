@@ -9,6 +9,7 @@ struct Step {
   // An atom is QUERIES rows of the result, by ACROSS keys or value columns. A lane has OWN_QUERIES of those rows.
   static constexpr int QUERIES = Mma::N, ACROSS = Mma::M, OWN_QUERIES = 1;
   static constexpr int PEERS = WAVE_SIZE / QUERIES, NEAREST_PEER = QUERIES;
+  static constexpr int ROW_LANES = 1;  // from a lane to the one with the next query
 
   static DEVICE constexpr int own_query(int) { return 0; }
   static DEVICE int query(int lane, int) { return Mma::column(lane, 0); }

@@ -5,7 +5,7 @@
 
 struct Step {
   static constexpr int QUERIES = Mma::M, ACROSS = Mma::N, OWN_QUERIES = 2;
-  static constexpr int PEERS = 4, NEAREST_PEER = 1;
+  static constexpr int PEERS = 4, NEAREST_PEER = 1, ROW_LANES = PEERS;
 
   static DEVICE constexpr int own_query(int v) { return v / 2 % 2; }
   static DEVICE int query(int lane, int own) { return Mma::row(lane, 2 * own); }
