@@ -7,7 +7,7 @@ struct Philox {
   DEVICE Philox(u64 seed, u64 offset, u64 block) : words{u32(block), u32(block >> 32), u32(offset), u32(offset >> 32)} {
     constexpr u32 ROUNDS = 10, MULTIPLIERS[2] = {0xd2511f53, 0xcd9e8d57}, KEY_STEPS[2] = {0x9e3779b9, 0xbb67ae85};
     UNROLL for (u32 round = 0; round < ROUNDS; ++round) {
-      const u64 first = u64(words[0]) * MULTIPLIERS[0], second = u64(words[2]) * MULTIPLIERS[1];
+      const u64 first = multiply_wide(words[0], MULTIPLIERS[0]), second = multiply_wide(words[2], MULTIPLIERS[1]);
       words[0] = u32(second >> 32) ^ words[1] ^ (u32(seed) + round * KEY_STEPS[0]);
       words[2] = u32(first >> 32) ^ words[3] ^ (u32(seed >> 32) + round * KEY_STEPS[1]);
       words[1] = second, words[3] = first;
