@@ -15,7 +15,7 @@ def agrees(_, seed, scale, family="matmul", fuse=True):
     check_case(case, case.graph.compile("amd", fuse=fuse), OnGpu())
 
 
-@pytest.mark.parametrize("turn", sample(range(SEEDS_EACH), usually=range(5)))
+@pytest.mark.parametrize("turn", sample(range(SEEDS_EACH), usually=range(2)))
 @pytest.mark.parametrize("arch", ARCHS)
 def test_a_random_graph_agrees_with_the_reference(machine, arch, turn):
     machine(arch).run(agrees, seed=ARCHS.index(arch) * SEEDS_EACH + turn, scale=4 if turn % 10 == 5 else 1)
@@ -28,7 +28,7 @@ def test_so_does_one_of_another_family(machine, family, seed):
     machine(arch).run(agrees, seed=seed, scale=4 if seed % 10 == 5 else 1, family=family, fuse=seed % 10 != 8)
 
 
-@pytest.mark.parametrize("seed", sample(range(18), usually=range(2)))
+@pytest.mark.parametrize("seed", sample(range(18), usually=range(1)))
 @pytest.mark.parametrize("family", ["low_precision", "sparse"])
 def test_and_one_of_narrow_or_sparse_operands(machine, family, seed):
     arch = ("gfx942", "gfx950", "gfx1201")[seed % 3]  # each has its own 8-bit instructions

@@ -37,8 +37,9 @@ def test_the_random_graphs_cover_every_mode_and_type_and_hold_results_tightly():
     cases = [random_case(seed) for seed in SEEDS]
     nodes = [node for case in cases for node in case.graph.nodes]
     assert {node.op.mode for node in nodes if isinstance(node.op, Pointwise)} == set(hg.PointwiseMode)
-    assert {t.data_type for case in cases for t in case.graph.inputs} == set(hg.DataType)
-    assert {t.data_type for case in cases for t in case.graph.outputs} == set(hg.DataType)
+    with_narrow_types = cases + [random_case(seed, families=["low_precision"]) for seed in range(200)]
+    assert {t.data_type for case in with_narrow_types for t in case.graph.inputs} == set(hg.DataType)
+    assert {t.data_type for case in with_narrow_types for t in case.graph.outputs} == set(hg.DataType)
     counts = Counter()
     for case in cases:
         bounds = agreement.allowed(case.graph, case.inputs)[0]
