@@ -138,7 +138,12 @@ def loop_kernel(
         settings |= add_gradient(flash, arguments)
     steps = ["matmul/hopper_pipeline", "matmul/hopper_epilogue", "attention/hopper_steps"]
     source = write_source(
-        target, name, settings, arguments, expression, ["platform/hopper", *SHARED_FILES, *steps, *files]
+        target,
+        name,
+        settings,
+        arguments,
+        expression,
+        ["platform/hopper", "platform/warpgroup", *SHARED_FILES, *steps, *files],
     )
     blocks = min(flash.tile_count(tile.rows), target.processors)
     geometry = Geometry(blocks, (1 + tile.rows // PANEL) * WARPGROUP_THREADS, room.size)

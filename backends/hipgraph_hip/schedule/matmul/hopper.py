@@ -102,6 +102,7 @@ def _kernel(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Target, tile: 
     expression = write_staged_expression(gemm.group, gemm.space, staging.width, arguments, list(staging.arrays))
     family = [
         "platform/hopper",
+        "platform/warpgroup",
         "matmul/tile_order",
         *gemm.share_files,
         "matmul/hopper_pipeline",
