@@ -10,8 +10,10 @@ import hipgraph as hg
 from hipgraph_hip import kernel
 from hipgraph_hip.runtime import amd_compilers
 from hipgraph_hip.runtime.amd_code_object import usage
+from hipgraph_hip.schedule.matmul import portable
+from hipgraph_hip.schedule.matmul.portable_tiles import Tile
 from tests.amd import disassembly
-from tests.amd.matmuls import INSTRUCTIONS, Matmul, disagreements, plan_for_each_tile
+from tests.amd.matmuls import INSTRUCTIONS, LAYOUTS, Matmul, disagreements, plan_for_each_tile
 from tests.tools import sample
 
 HALF_ON_CDNA = Matmul("gfx942", "float16", "nn")
@@ -102,13 +104,42 @@ def run_damaged(stand_in, file, text, replacement, occurrence=0):
         return [wrong for plan in plan_for_each_tile(graph) for wrong in disagreements(graph, plan)]
 
 
-BARRIERS = range(kernel._file("matmul/portable").count("sync_block();"))
+BARRIERS = [
+    (file, barrier)
+    for file in ("matmul/staged_loop", "matmul/portable")
+    for barrier in range(kernel._file(file).count("sync_block();"))
+]
 
 
-@pytest.mark.parametrize("barrier", sample(BARRIERS, usually=BARRIERS[1:2]))
-def test_the_emulator_catches_each_barrier_removed_from_the_loop(machine, barrier):
+@pytest.mark.parametrize(("file", "barrier"), sample(BARRIERS, usually=BARRIERS[1:2]))
+def test_the_emulator_catches_each_barrier_removed_from_the_loop(machine, file, barrier):
     with pytest.raises(hg.BackendError, match=r"(race|uninitialised): .* of LDS"):
-        machine("gfx942").run(run_damaged, "matmul/portable", "sync_block();", "{}", barrier)
+        machine("gfx942").run(run_damaged, file, "sync_block();", "{}", barrier)
+
+
+def run_on_tile(stand_in, matmul, sizes, tile, **form):
+    """For a loop that only NVIDIA's chips are given. The emulator checks its races and bounds, as no GPU does."""
+    chosen = portable.matrix_form
+    with (
+        mock.patch.object(portable, "tiles_for", return_value=[tile]),
+        mock.patch.object(portable, "matrix_form", lambda *given: chosen(*given)._replace(**form)),
+    ):
+        return run(stand_in, matmul, sizes)[0]
+
+
+DIRECT_TILE = Tile(64, 64, 2, 2, 3, 1, 1.0)
+
+
+@pytest.mark.parametrize("k", sample([8, 64, 72, 136, 328], usually=[328]))
+def test_the_direct_loop_takes_any_number_of_tiles(machine, k):
+    assert not machine("gfx942").run(run_on_tile, Matmul("gfx942", "float16", "nt"), (72, k, 40), DIRECT_TILE)
+
+
+@pytest.mark.parametrize("k", sample([76, 75], usually=[76]))
+@pytest.mark.parametrize("layout", sample(LAYOUTS, usually=["nn"]))
+def test_outer_products_are_right(machine, layout, k):
+    matmul, tile = Matmul("gfx1100", "float32", layout), Tile(64, 128, 2, 2, 2, 1, 1.0)
+    assert not machine(matmul.arch).run(run_on_tile, matmul, (72, k, 136), tile, is_outer=True)
 
 
 def test_the_emulator_catches_a_load_past_the_end_of_k(machine):

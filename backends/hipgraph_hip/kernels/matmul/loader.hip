@@ -51,8 +51,8 @@ struct Pieces {
     if (is_idle()) return;
     UNROLL for (int i = 0; i < OWN_PIECES; ++i) {
       const int from = first_alike(i);
-      const Cursor cursor = afresh(Cursor::at(row_of(from), chunk_of(from))).plus(rows_from_first_alike(i), 0);
-      UNROLL for (int row = 0; row < PIECE_ROWS; ++row) chunk_at(i, row).store(tile + cursor.plus(row, 0).offset);
+      const TileCursor cursor = afresh(TileCursor::at(row_of(from), chunk_of(from))).plus(rows_from_first_alike(i), 0);
+      cursor.write<PIECE_ROWS>(tile, [&](int row) INLINED { return chunk_at(i, row); });
     }
   }
 

@@ -1,35 +1,7 @@
 // The matmul loop for any GPU. `Atom` is all that differs between them: `Mma` from mma/, or its fp8 or sparse form.
 //
 // A block computes TILE_M x TILE_N of the product, and each of its WAVES_M x WAVES_N waves keeps a part of
-// that in registers. While a wave multiplies one tile of k from shared memory, its loads of the next are in
-// flight. With two STAGES of shared memory that takes one barrier a tile, and with one it takes two.
-
-constexpr int WAVE_M = TILE_M / WAVES_M, WAVE_N = TILE_N / WAVES_N;
-constexpr int ATOMS_M = WAVE_M / Atom::M, ATOMS_N = WAVE_N / Atom::N, STEPS = ROW_CHUNKS / Atom::CHUNKS;
-constexpr int A_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = A_BYTES + TILE_N * ROW_BYTES;
-
-struct Wave {
-  Atom::Sums sums[ATOMS_M][ATOMS_N] = {};
-  const int lane = u32(thread_index()) % WAVE_SIZE, index = u32(thread_index()) / WAVE_SIZE;
-  const int down = u32(index) / WAVES_N, across = u32(index) % WAVES_N;
-  const decltype(Atom::a_cursor(0, 0)) a_cursor = Atom::a_cursor(down * WAVE_M, lane);
-  const Cursor b_cursor = Atom::b_cursor(across * WAVE_N, lane);
-
-  template <int FIRST_STEP, int END_STEP>
-  DEVICE void multiply(const u8* stage) {
-    const auto a_first = afresh(a_cursor);
-    const Cursor b_first = afresh(b_cursor);
-    UNROLL for (int step = FIRST_STEP; step < END_STEP; ++step) {
-      decltype(Atom::load(stage, a_first)) a[ATOMS_M];
-      UNROLL for (int i = 0; i < ATOMS_M; ++i) a[i] = Atom::load(stage, a_first.plus(i * Atom::M, step * Atom::CHUNKS));
-      UNROLL for (int j = 0; j < ATOMS_N; ++j) {
-        const auto b = Atom::load(stage + A_BYTES, b_first.plus(j * Atom::N, step * Atom::CHUNKS));
-        UNROLL for (int i = 0; i < ATOMS_M; ++i) Atom::multiply(sums[i][j], a[i], b);
-      }
-      UNROLL for (int i = 0; i < ATOMS_M * ATOMS_N; ++i) compute_by_now(sums[i / ATOMS_N][i % ATOMS_N]);
-    }
-  }
-};
+// that in registers. `multiply_tiles`, of staged_loop.hip or direct_loop.hip, takes them through k.
 
 // The sums leave through shared memory, STRIP_ROWS rows of each wave at a time. There they change from the
 // matrix instruction's layout to whole runs of a row, which the epilogue loads and stores at full width.
@@ -95,48 +67,9 @@ KERNEL(THREADS, BLOCKS_PER_PROCESSOR) ENTRY(KERNEL_ARGUMENT Arguments args) {
   share.aim(a, b);
   Wave wave;
 
-  auto fetch = [&](Index k) INLINED { a.fetch<false>(k, end_k), b.fetch<false>(k, end_k), keep_issue_order(); };
-  auto commit = [&](int stage) INLINED {
-    a.commit<false>(shared_memory + stage), b.commit<false>(shared_memory + stage + A_BYTES);
-  };
-
   // The last tile of k is the only one that can be partial. Taking it first leaves the loop with no guards.
   const Index last_k = (end_k - 1) / TILE_K * TILE_K;
-  a.fetch<true>(last_k, end_k);
-  b.fetch<true>(last_k, end_k);
-  a.commit<true>(shared_memory);
-  b.commit<true>(shared_memory + A_BYTES);
-  sync_block();
-
-  if constexpr (STAGES == 1) {
-    _Pragma("unroll 1") for (Index k = 0; k < last_k; k += TILE_K) {
-      fetch(k);
-      wave.multiply<0, STEPS>(shared_memory);
-      keep_issue_order();
-      sync_block();
-      commit(0);
-      sync_block();
-    }
-    wave.multiply<0, STEPS>(shared_memory);
-  } else {
-    // The next tile goes into the other stage halfway through the math, which hides the writes. A turn starts one
-    // step into a tile, so that the barrier has math on both sides to overlap with the reads that follow it.
-    constexpr int HALFWAY = (STEPS + 1) / 2;
-    int stage = 0;
-    if (last_k > 0) fetch(0);
-    wave.multiply<0, 1>(shared_memory);
-    _Pragma("unroll 1") for (Index k = 0; k < last_k; k += TILE_K) {
-      wave.multiply<1, HALFWAY>(shared_memory + stage);
-      keep_issue_order();
-      commit(STAGE_BYTES - stage);
-      fetch(smaller(k + TILE_K, last_k - TILE_K));  // The last turn fetches a tile again, and drops it.
-      wave.multiply<HALFWAY, STEPS>(shared_memory + stage);
-      sync_block();
-      stage = STAGE_BYTES - stage;
-      wave.multiply<0, 1>(shared_memory + stage);
-    }
-    wave.multiply<1, STEPS>(shared_memory + stage);
-  }
+  multiply_tiles(wave, a, b, last_k, end_k);
 
   _Pragma("unroll 1") for (int strip = 0; strip < STRIPS; ++strip) {
     sync_block();

@@ -25,6 +25,12 @@ struct Cursor {
     return {(offset ^ (chunks ^ swizzle(rows)) * CHUNK_BYTES) + rows * ROW_BYTES};
   }
 
+  // A chunk for each of ROWS rows from this one.
+  template <int ROWS, class Function>
+  DEVICE void write(u8* tile, const Function& chunk_of_row) const {
+    UNROLL for (int row = 0; row < ROWS; ++row) chunk_of_row(row).store(tile + plus(row, 0).offset);
+  }
+
   DEVICE Chunk read(const u8* tile) const {
     Chunk chunk;
     chunk.load(tile + offset);

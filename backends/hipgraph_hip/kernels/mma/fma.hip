@@ -1,4 +1,4 @@
-// The matrix step for GPUs and types with no matrix instruction. Every file in mma/ defines the same `Mma`:
+// The matrix step for GPUs and types with no matrix instruction. The files in mma/ define structs like this `Mma`:
 // one wave multiplies M rows of A by N rows of B (its columns) over CHUNKS chunks of k, and each lane keeps
 // VALUES of the sums, at `row` and `column`.
 //

@@ -40,6 +40,10 @@ DEVICE void end_copy_group() {}
 template <int PENDING>
 DEVICE void await_copy_groups() {}
 
+// A hint that only NVIDIA's compiler needs.
+template <class T>
+DEVICE T* worked_out(T* pointer) { return pointer; }
+
 // Keeps loads that were issued early from sinking to their first use.
 DEVICE void keep_issue_order() { __builtin_amdgcn_sched_barrier(0); }
 

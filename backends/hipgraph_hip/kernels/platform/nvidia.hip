@@ -60,6 +60,13 @@ DEVICE void await_copy_groups() {
 #endif
 }
 
+// The same pointer. The compiler would keep its base and its offset apart, and add them again for each use.
+template <class T>
+DEVICE T* worked_out(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 // Hints that only AMD's compiler needs.
 template <class T>
 DEVICE void compute_by_now(const T&) {}

@@ -11,12 +11,14 @@ from hipgraph_hip.runtime.interface import Geometry
 from hipgraph_hip.schedule.matmul.gemm import Gemm, MatrixGemm, Operands
 from hipgraph_hip.schedule.matmul.portable_forms import Form, dense_form, matrix_form
 from hipgraph_hip.schedule.matmul.portable_operands import matrix_operands
-from hipgraph_hip.schedule.matmul.portable_tiles import FMA, Tile, tiles_for
+from hipgraph_hip.schedule.matmul.portable_tiles import FMA, MMA_SYNC, Tile, tiles_for
 from hipgraph_hip.schedule.space import longest_run
 from hipgraph_hip.target import Target
 
 _SHARED_FILES = [f"matmul/{name}" for name in ("tile_order", "shared_tile", "sparse_tile", "widening")]
 _BAND_TILES = 8
+_MOST_DIRECT_OVERHANG = 1 / 16
+"""Rows past an edge repeat the last one. Direct copies bypass L1, so all of those queue for one line of L2."""
 _WIDEST_RUN = 8
 _MOST_EPILOGUE_BYTES = 128
 """Of loads for one run, which share the registers with the sums."""
@@ -26,16 +28,32 @@ def matrix_candidates(gemm: MatrixGemm, policy: Policy, notes: tuple[str, ...]) 
     form = matrix_form(gemm, policy)
     # fp8 keeps a step's sums apart, and sparse values take room to be transposed or expanded.
     is_crowded = form.is_fp8 or (gemm.metadata is not None and not (gemm.a.is_k_major and form.is_sparse))
-    return _candidates(gemm, matrix_operands(gemm, form), form, policy.target, notes, is_crowded=is_crowded)
+    operands = matrix_operands(gemm, form)
+    tiles = tiles_for(policy.target, form.instruction, form.a, is_vector=operands.is_vector, is_crowded=is_crowded)
+    if form.instruction is MMA_SYNC and operands.is_vector and _can_copy_as_they_are(gemm, form):
+        tiles = [tile.direct_if_it_fits(policy.target, form.a) if _fills(gemm, tile) else tile for tile in tiles]
+    return _candidates(gemm, operands, form, policy.target, tiles, notes)
 
 
 def portable_candidates(gemm: Gemm, operands: Operands, policy: Policy, notes: tuple[str, ...]) -> Candidates:
     """For a product that brings its own loaders."""
-    return _candidates(gemm, operands, dense_form(gemm.element_type, policy), policy.target, notes)
+    form = dense_form(gemm.element_type, policy)
+    tiles = tiles_for(policy.target, form.instruction, form.a, is_vector=operands.is_vector, is_crowded=False)
+    return _candidates(gemm, operands, form, policy.target, tiles, notes)
+
+
+def _can_copy_as_they_are(gemm: MatrixGemm, form: Form) -> bool:
+    """Whether the operands lie as their tiles do. fp8's loop has no registers for a second set of fragments."""
+    are_like_tiles = all(x.is_k_major and not x.scaling and x.access.data_type is form.a for x in (gemm.a, gemm.b))
+    return are_like_tiles and gemm.metadata is None and not form.is_fp8
+
+
+def _fills(gemm: Gemm, tile: Tile) -> bool:
+    return all(-size % step <= size * _MOST_DIRECT_OVERHANG for size, step in ((gemm.m, tile.m), (gemm.n, tile.n)))
 
 
 def _candidates(
-    gemm: Gemm, operands: Operands, form: Form, target: Target, notes: tuple[str, ...], *, is_crowded: bool = False
+    gemm: Gemm, operands: Operands, form: Form, target: Target, tiles: list[Tile], notes: tuple[str, ...]
 ) -> Candidates:
     notes += form.notes
     if not operands.is_vector:
@@ -44,7 +62,6 @@ def _candidates(
     def cost(tile: Tile) -> float:
         return ceil_div(gemm.tile_count(tile.m, tile.n), target.processors) * tile.m * tile.n / tile.speed
 
-    tiles = tiles_for(target, form.instruction, form.a, is_vector=operands.is_vector, is_crowded=is_crowded)
     return [partial(_kernel, gemm, operands, target, form, tile, notes) for tile in sorted(tiles, key=cost)]
 
 
@@ -64,6 +81,7 @@ def _kernel(gemm: Gemm, operands: Operands, target: Target, form: Form, tile: Ti
         **gemm.ranks,
         **operands.settings,
         "Atom": f"struct {form.atom}",
+        "TileCursor": "struct TransposedCursor" if form.is_outer else "struct Cursor",
         "Element": C_TYPES[element],
         "Accumulator": value_type(element),
         "SUMS_IN_F16": sums_in_f16,
@@ -85,7 +103,8 @@ def _kernel(gemm: Gemm, operands: Operands, target: Target, form: Form, tile: Ti
 
     name = kernel_name(gemm.group)
     expression = write_expression(gemm.group, gemm.space, (1, width), arguments)
-    family = [*_SHARED_FILES, *gemm.share_files, *form.files, "matmul/loader", *operands.files, "matmul/portable"]
+    loop = ["matmul/portable_wave", "matmul/direct_loop" if tile.is_direct else "matmul/staged_loop", "matmul/portable"]
+    family = [*_SHARED_FILES, *gemm.share_files, *form.files, "matmul/loader", *operands.files, *loop]
     source = write_source(target, name, settings, arguments, expression, family)
     geometry = Geometry(gemm.tile_count(tile.m, tile.n), threads, tile.shared_memory(element))
     title = "half2 FMA" if sums_in_f16 else form.title

@@ -20,6 +20,8 @@ class Form(NamedTuple):
     b: DataType
     is_sparse: bool = False
     """Whether the instruction is the sparse one."""
+    is_outer: bool = False
+    """Whether FMAs form outer products, from transposed tiles."""
     notes: tuple[str, ...] = ()
 
     @property
@@ -29,12 +31,14 @@ class Form(NamedTuple):
     @property
     def atom(self) -> str:
         """The struct that takes one step."""
+        if self.is_outer:
+            return "OuterFma"
         return "SparseMma" if self.is_sparse else "Fp8Mma" if self.is_fp8 else "Mma"
 
     @property
     def files(self) -> list[str]:
         """Those that define it."""
-        files = [self.instruction.file]
+        files = ["outer_fma" if self.is_outer else self.instruction.file]
         if self.is_sparse:
             files.append(f"sparse_{self.instruction.file}")
         elif self.is_fp8:
@@ -55,18 +59,19 @@ class Form(NamedTuple):
 def dense_form(element: DataType, policy: Policy) -> Form:
     target = policy.target
     instruction = matrix_instruction(target, element, tf32=policy.tf32)
+    fma = Form(FMA, element, element, is_outer=target.vendor == "nvidia" and element is DataType.FLOAT)
     if instruction is not FMA:
-        return Form(instruction if policy.uses_matrix_cores else FMA, element, element)
+        return Form(instruction, element, element) if policy.uses_matrix_cores else fma
     would_tf32 = matrix_instruction(target, element, tf32=True) is not FMA
     note = f"it uses no matrix instruction for {element} on {target.chip}" + "; tf32=True would" * would_tf32
-    return Form(FMA, element, element, notes=(note,))
+    return fma._replace(notes=(note,))
 
 
 def matrix_form(gemm: MatrixGemm, policy: Policy) -> Form:
     target = policy.target
     form = dense_form(_converted_type(gemm, target), policy)
     if form.instruction is FMA:
-        return form
+        return form._replace(is_outer=False) if gemm.metadata else form  # which expands into plain tiles
     a, b = gemm.a.access.data_type, gemm.b.access.data_type
     if gemm.is_plain and form.a.size == 2 and {a, b} <= fp8_types(target):
         form = form._replace(a=a, b=b)

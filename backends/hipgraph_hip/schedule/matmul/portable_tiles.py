@@ -9,6 +9,7 @@ ROW_BYTES = 128
 """Of k, in one row of a tile in shared memory."""
 
 _STRIP_ROWS = 16
+_DIRECT_STAGES = 3
 _MOST_CROWDED_SUMS = 128 * 128
 _16_BIT_OR_INT8 = (DataType.HALF, DataType.BFLOAT16, DataType.INT8)
 
@@ -35,6 +36,15 @@ class Tile(NamedTuple):
     blocks_per_processor: int
     speed: float
     """Of its inner loop, beside the other tiles of its list."""
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the operands skip the registers, through which they fill at most two stages."""
+        return self.stages >= _DIRECT_STAGES
+
+    def direct_if_it_fits(self, target: Target, element: DataType) -> "Tile":
+        direct = self._replace(stages=_DIRECT_STAGES)
+        return direct if direct.shared_memory(element) <= target.shared_memory else self
 
     def shared_memory(self, element: DataType) -> int:
         """For the stages, and after them for a strip of sums."""
