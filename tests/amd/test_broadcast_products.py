@@ -3,13 +3,13 @@ from unittest import mock
 import numpy as np
 
 from hipgraph import agreement
-from hipgraph_hip.schedule.matmul import gemm
+from hipgraph_hip.schedule.matmul import matrices
 from tests.matmuls import broadcast_up
 
 
 def agrees(_):
     graph = broadcast_up(40, 72, 24, "bfloat16", copies=5)
-    with mock.patch.object(gemm, "_RESULTS_THAT_FILL_A_GPU", 50_000):
+    with mock.patch.object(matrices, "_RESULTS_THAT_FILL_A_GPU", 50_000):
         plan = graph.compile("amd")
     assert "HAS_COPIES = true" in plan.kernels[0].source
     numbers = np.random.default_rng(0)

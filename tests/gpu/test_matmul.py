@@ -3,7 +3,7 @@ import torch
 
 import hipgraph as hg
 from hipgraph.backend import load_backend
-from hipgraph_hip.schedule.matmul import gemm
+from hipgraph_hip.schedule.matmul import matrices
 from tests.gpu.tools import assert_agrees
 from tests.matmuls import LAYOUTS, broadcast_up, each_candidate, gated, plain, swiglu
 
@@ -62,7 +62,7 @@ def test_twins(backend, hopper, few_processors, layout, n):
 @pytest.mark.parametrize("matmul", ["auto", "portable"])
 def test_a_tile_serves_several_copies_of_a_broadcast_product(backend, monkeypatch, few_processors, matmul):
     monkeypatch.setenv("HIPGRAPH_MATMUL", matmul)
-    monkeypatch.setattr(gemm, "_RESULTS_THAT_FILL_A_GPU", 400_000)
+    monkeypatch.setattr(matrices, "_RESULTS_THAT_FILL_A_GPU", 400_000)
     graph = broadcast_up(200, 1096, 264, "bfloat16", copies=7)
     for plan in each_candidate(lambda: graph.compile(backend)):
         assert "HAS_COPIES = true" in plan.kernels[0].source

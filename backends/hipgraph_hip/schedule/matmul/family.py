@@ -10,8 +10,9 @@ from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.schedule.copy_engine import MOST_COORDINATE, PANEL
 from hipgraph_hip.schedule.matmul import hopper, portable
-from hipgraph_hip.schedule.matmul.gemm import MatrixGemm, depth_of
+from hipgraph_hip.schedule.matmul.gemm import depth_of
 from hipgraph_hip.schedule.matmul.hopper_tiles import Wgmma
+from hipgraph_hip.schedule.matmul.matrices import MatrixGemm
 
 # Below this, a packing kernel's launch costs more than unaligned loads do. So does its traffic when a matmul
 # uses each element of the operand only a few times.

@@ -8,64 +8,18 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from hipgraph.data_types import DataType, widest_floating
-from hipgraph.ops import Matmul, Node, SparseMatmul
+from hipgraph.ops import Node
 from hipgraph_hip.arguments import Arguments, Content
-from hipgraph_hip.fusion.axes import Axes, AxisStrides, leaves, new_axes
-from hipgraph_hip.fusion.group import Access, Group, Scaling
-from hipgraph_hip.memory import Array, ceil_div, round_up
-from hipgraph_hip.schedule.space import Space, add_radices, coalesce, index_type
+from hipgraph_hip.fusion.axes import Axes
+from hipgraph_hip.fusion.group import Group
+from hipgraph_hip.memory import ceil_div
+from hipgraph_hip.schedule.space import Space, add_radices, index_type
 
 # int8 products are below 2^14, so this many cannot overflow an int32.
 _MOST_EXACT_INT8_TERMS = (1 << 17) - 1
 
-_USUAL_TILE = 128
-_RESULTS_THAT_FILL_A_GPU = 256 * _USUAL_TILE**2
-
 FieldSpec: TypeAlias = tuple[str, str, Content | Sequence[Content]]
 """What `Arguments.add` takes."""
-
-
-class Matrix(NamedTuple):
-    """An operand. Its rows are the product's rows (A) or columns (B)."""
-
-    access: Access
-    rows: int
-    row_stride: int
-    k_stride: int
-    batch_strides: tuple[int, ...]
-    scaling: Scaling | None = None
-    scales: Scales | None = None
-    """If the scale is an array."""
-
-    @property
-    def is_k_major(self) -> bool:
-        """Whether it runs along k in memory. A dim of size 1 has a stride of 0, and yields to a contiguous one."""
-        if 1 in (self.k_stride, self.row_stride):
-            return self.k_stride == 1
-        return abs(self.k_stride) <= abs(self.row_stride)
-
-
-class Scales(NamedTuple):
-    """One for each block of an operand. The matrix's strides lead from block to block."""
-
-    matrix: Matrix
-    row_block: int
-    k_block: int
-
-
-class _Side(NamedTuple):
-    """The arrays of one operand."""
-
-    values: Access
-    metadata: Access | None
-    scaling: Scaling | None
-    scales: Access | None
-    blocks: tuple[int, ...]
-    """The scales' `row_block` and `k_block`."""
-
-    @property
-    def tables(self) -> list[AxisStrides]:
-        return [access.strides for access in (self.values, self.metadata, self.scales) if access]
 
 
 class Operands(NamedTuple):
@@ -150,93 +104,9 @@ class Gemm:
         arguments.add("tile_columns", "u32", self.tile_columns(tile_n))
 
     @property
-    def ranks(self) -> dict[str, int]:
+    def settings(self) -> dict[str, int]:
         ranks = {"RANK": len(self.space.spans), "BATCH_RANK": self.batch_rank, "ROW_RANK": self.row_rank}
         return {**ranks, "HAS_COPIES": self.tiled_batches < self.batches}
-
-
-@dataclass(frozen=True)
-class MatrixGemm(Gemm):
-    """A matmul, whose operands are plain matrices in memory."""
-
-    a: Matrix
-    b: Matrix
-    metadata: Matrix | None
-    """If set, A is 2:4 sparse, and its own k counts kept values. A sparse b becomes A, as B^T A^T."""
-
-    @property
-    def tiled_batches(self) -> int:
-        """An epilogue that broadcasts the product adds batch axes. It is computed again only to fill the GPU."""
-        assert self.group.product
-        once = self.group.product.node.result.element_count // (self.m * self.n)
-        padded = once * round_up(self.m, _USUAL_TILE) * round_up(self.n, _USUAL_TILE)
-        return min(self.batches, once * ceil_div(_RESULTS_THAT_FILL_A_GPU, padded))
-
-    @property
-    def batch_extents(self) -> tuple[int, ...]:
-        """Of the axes that the operands have `batch_strides` for."""
-        return self.space.extents[: self.batch_rank]
-
-    @property
-    def has_aligned_k(self) -> bool:
-        """Whether every sum starts at k = 0."""
-        return True
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether memory holds the node's own operands, so that nothing is done to them on the way."""
-        assert self.group.product
-        return all(self.group.product.arrays[port].data_type is self.node.inputs[port].data_type for port in "ab")
-
-    @classmethod
-    def of(cls, group: Group) -> MatrixGemm:
-        product = group.product
-        assert product
-        *batch_index, m_axes, n_axes = product.index
-        op = product.node.op
-        assert isinstance(op, Matmul)
-        k = op.depth(product.node)
-        rows, columns, depth = leaves(m_axes), leaves(n_axes), new_axes(k)
-        batch = tuple(axis for axis in leaves(group.axes) if axis not in rows + columns)
-
-        def operand(array: Array, *matrix: Axes) -> Access:
-            # The smaller operand follows a batch dim's first axis, which counts its entries, or none at all.
-            sizes = zip(array.dims, product.node.result.dims, batch_index, strict=False)
-            return Access(array, (*(axes if own == dim else axes[: own > 1] for own, dim, axes in sizes), *matrix))
-
-        def side(port: str, order: int, *matrix: Axes) -> _Side:
-            values, scales = product.arrays[port], product.arrays.get(f"{port}_scale")
-            is_sparse = isinstance(op, SparseMatmul) and op.sparse_port == port
-            metadata = operand(product.arrays["metadata"], *matrix) if is_sparse else None
-            blocks = tuple(values.dims[dim] // scales.dims[dim] for dim in (-2, -1)[::order]) if scales else ()
-            scales_access = operand(scales, *matrix) if scales else None
-            return _Side(operand(values, *matrix), metadata, product.scalings.get(port), scales_access, blocks)
-
-        a, b = side("a", 1, rows, depth), side("b", -1, depth, columns)
-        if b.metadata:
-            a, b, rows, columns = b, a, columns, rows
-        batch, rows = _fold_batch(batch, rows, a, b)
-        batch, columns = _fold_batch(batch, columns, b, a)
-        if not a.metadata and group.product_count == 1 and is_stored_by_columns(group, rows):
-            a, b, rows, columns = b, a, columns, rows
-
-        tables = [each.strides for each in group.strided]
-        batch_spans = coalesce(batch, [*tables, *a.tables, *b.tables])
-        row_spans, column_spans = coalesce(rows, tables), coalesce(columns, tables)
-
-        def matrix(access: Access, axes: Axes) -> Matrix:
-            strides = access.strides
-            (own,), (along_k,) = coalesce(axes, [strides]), coalesce(depth, [strides])
-            batch_strides = tuple(span.stride(strides) for span in batch_spans)
-            return Matrix(access, own.extent, own.stride(strides), along_k.stride(strides), batch_strides)
-
-        def scaled(side: _Side, axes: Axes) -> Matrix:
-            scales = Scales(matrix(side.scales, axes), *side.blocks) if side.scales else None
-            return matrix(side.values, axes)._replace(scaling=side.scaling, scales=scales)
-
-        space = Space((*batch_spans, *row_spans, *column_spans))
-        matrices = scaled(a, rows), scaled(b, columns), matrix(a.metadata, rows) if a.metadata else None
-        return cls(group, product.node, k, space, len(batch_spans), len(row_spans), *matrices)
 
 
 def is_stored_by_columns(group: Group, rows: Axes) -> bool:
@@ -259,16 +129,3 @@ def element_type(node: Node, k: int) -> DataType:
     if arithmetic is DataType.FLOAT and widest_floating(types).size == 2:
         return widest_floating(types)
     return arithmetic
-
-
-def _fold_batch(batch: Axes, own: Axes, side: _Side, partner: _Side) -> tuple[Axes, Axes]:
-    """Moves batch axes that only continue an operand's rows into those rows: [B, S, K] @ W is one tall matmul."""
-    kept, tables, partners = list(batch), side.tables, partner.tables
-    if side.scales and side.blocks[0] > 1:  # whose stride is not that from row to row
-        partners.append(side.scales.strides)
-    for axis in reversed(batch):
-        is_own = tables[0].get(axis) and not any(table.get(axis) for table in partners)
-        if is_own and len(coalesce((axis, *own), tables)) == 1:
-            own = (axis, *own)
-            kept.remove(axis)
-    return tuple(kept), own

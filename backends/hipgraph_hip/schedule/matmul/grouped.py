@@ -14,7 +14,8 @@ from hipgraph_hip.lowering.experts import GroupedProduct
 from hipgraph_hip.memory import Array
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.schedule.matmul import family, portable
-from hipgraph_hip.schedule.matmul.gemm import Matrix, MatrixGemm, depth_of, is_stored_by_columns
+from hipgraph_hip.schedule.matmul.gemm import depth_of, is_stored_by_columns
+from hipgraph_hip.schedule.matmul.matrices import Matrix, MatrixGemm
 from hipgraph_hip.schedule.space import Space, coalesce
 
 _ROW_ALIGNMENT = 16

@@ -10,7 +10,7 @@ from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.runtime.interface import Geometry
 from hipgraph_hip.schedule.copy_engine import LINE_BYTES, PANEL, WARPGROUP_THREADS, Mapped, Staging, mapped
-from hipgraph_hip.schedule.matmul.gemm import FieldSpec, Gemm, Matrix, MatrixGemm, Operands
+from hipgraph_hip.schedule.matmul.gemm import FieldSpec, Gemm, Operands
 from hipgraph_hip.schedule.matmul.hopper_choice import ranked_tiles
 from hipgraph_hip.schedule.matmul.hopper_tiles import (
     CONSUMERS,
@@ -21,6 +21,7 @@ from hipgraph_hip.schedule.matmul.hopper_tiles import (
     fixed_bytes,
     stage_count,
 )
+from hipgraph_hip.schedule.matmul.matrices import Matrix, MatrixGemm
 from hipgraph_hip.target import Target
 
 _BAND_ROWS = 2048
@@ -73,7 +74,7 @@ def hopper_candidates(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Targ
 def _kernel(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Target, tile: Tile, staging: Staging) -> Kernel:
     stages = stage_count(wgmma, tile, target, staging)
     settings: dict[str, int | bool | str] = {
-        **gemm.ranks,
+        **gemm.settings,
         **operands.settings,
         "Element": C_TYPES[wgmma.a],
         "BElement": C_TYPES[wgmma.b],

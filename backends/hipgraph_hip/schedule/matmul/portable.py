@@ -8,7 +8,8 @@ from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.runtime.interface import Geometry
-from hipgraph_hip.schedule.matmul.gemm import Gemm, MatrixGemm, Operands
+from hipgraph_hip.schedule.matmul.gemm import Gemm, Operands
+from hipgraph_hip.schedule.matmul.matrices import MatrixGemm
 from hipgraph_hip.schedule.matmul.portable_forms import Form, dense_form, matrix_form
 from hipgraph_hip.schedule.matmul.portable_operands import matrix_operands
 from hipgraph_hip.schedule.matmul.portable_tiles import FMA, MMA_SYNC, Tile, tiles_for
@@ -78,7 +79,7 @@ def _kernel(gemm: Gemm, operands: Operands, target: Target, form: Form, tile: Ti
     threads = tile.waves_m * tile.waves_n * target.wave_size
     sums_in_f16 = form.instruction is FMA and element is gemm.node.compute_data_type is DataType.HALF
     settings: dict[str, int | bool | str] = {
-        **gemm.ranks,
+        **gemm.settings,
         **operands.settings,
         "Atom": f"struct {form.atom}",
         "TileCursor": "struct TransposedCursor" if form.is_outer else "struct Cursor",

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from hipgraph.data_types import DataType
 from hipgraph_hip.policy import Policy
-from hipgraph_hip.schedule.matmul.gemm import Gemm, MatrixGemm
+from hipgraph_hip.schedule.matmul.gemm import Gemm
+from hipgraph_hip.schedule.matmul.matrices import MatrixGemm
 from hipgraph_hip.schedule.matmul.portable_tiles import FMA, MMA_SYNC, Instruction, matrix_instruction
 from hipgraph_hip.target import Target
 

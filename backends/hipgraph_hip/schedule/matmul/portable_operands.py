@@ -5,7 +5,8 @@ from typing import TypeAlias
 from hipgraph.ops.sparse import GROUP
 from hipgraph_hip.expression import C_TYPES, value_type
 from hipgraph_hip.memory import VECTOR_BYTES, ceil_div
-from hipgraph_hip.schedule.matmul.gemm import FieldSpec, Matrix, MatrixGemm, Operands
+from hipgraph_hip.schedule.matmul.gemm import FieldSpec, Operands
+from hipgraph_hip.schedule.matmul.matrices import Matrix, MatrixGemm
 from hipgraph_hip.schedule.matmul.portable_forms import Form
 from hipgraph_hip.schedule.space import is_aligned
 
