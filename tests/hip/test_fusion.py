@@ -217,3 +217,11 @@ def test_a_large_product_that_is_broadcast_is_one_kernel_and_is_computed_once(ar
     (kernel,) = build(broadcast_up(4096, 4096, 4096, "bfloat16", copies=8), arch).kernels
     fields = {field.name: field.contents for field in kernel.arguments.fields}
     assert (fields["batches"], fields["tiled_batches"]) == ((16,), (2,))
+
+
+def test_an_epilogue_of_twenty_functions_is_one_kernel():
+    g = hg.Graph()
+    y = g.tensor([300, 128], BF16) @ g.tensor([128, 520], BF16)
+    for step in range(20):
+        y = g.tanh(y * 0.9) + step / 20
+    assert len(build(g).kernels) == 1

@@ -5,7 +5,7 @@ from hipgraph.ops import Cos, Node, Op, Pointwise, Pow, View
 from hipgraph.ops import PointwiseMode as Mode
 
 MOST_EFFORT = 512
-MOST_SHARED_EFFORT = 160
+MOST_SHARED_EFFORT = 256
 """Of a kernel with a product or a reduction, whose threads hold many more elements."""
 
 _FUNCTION = 8
