@@ -16,7 +16,8 @@ from benchmarks.random_shapes import random_workloads
 from benchmarks.timing import input_sets, microseconds
 from benchmarks.workloads import BY_NAME, Workload, as_tuple, build_graph
 
-SUM_NOISE = {torch.float32: 2e-5, torch.bfloat16: 2e-3}
+# Of a result's standard deviation. In fp32, cuBLAS's own worst element of gemm_fp32 is off by up to 2.3e-5 of it.
+SUM_NOISE = {torch.float32: 4e-5, torch.bfloat16: 2e-3}
 NEARBY = 0.25
 MOST_ALIGNMENT = 64
 
