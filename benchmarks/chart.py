@@ -7,7 +7,7 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 ROW = re.compile(r"^\| (\w+) \|.*\| \*\*([\d.]+)\*\* \| ([\d.]+) \|$", re.MULTILINE)
 
 LEFT, TOP, ROW_HEIGHT, BAR_HEIGHT, PER_RATIO, WIDTH = 170, 60, 22, 14, 160, 700
-FASTER, SLOWER, INK, MUTED = "#2a78d6", "#eb6834", "#1f2328", "#656d76"
+FASTER, SLOWER, INK, MUTED = "#2468bd", "#c2491a", "#1f2328", "#656d76"
 
 
 def ratios(page: str) -> list[tuple[str, float, float]]:
@@ -32,7 +32,7 @@ def chart(rows: list[tuple[str, float, float]]) -> str:
             f'<rect x="{LEFT}" y="{y}" width="{end - LEFT:.1f}" height="{BAR_HEIGHT}"'
             f' fill="{FASTER if ratio >= 1 else SLOWER}"/>',
             f'<path d="M{tick:.1f} {y - 2}v{BAR_HEIGHT + 4}" stroke="{INK}" stroke-width="2"/>',
-            f'<text x="{max(end, tick, parity) + 6:.1f}" y="{y + 11}">{ratio:.2f}</text>',
+            f'<text x="{LEFT + 6}" y="{y + 11}" fill="white" font-weight="bold">{ratio:.2f}</text>',
         ]
     parts += [
         f'<path d="M{parity} {TOP - 6}V{bottom}" stroke="{MUTED}"/>',

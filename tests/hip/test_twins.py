@@ -1,7 +1,10 @@
+import random
+
 import pytest
 
 import hipgraph as hg
 from hipgraph.backend import load_backend
+from hipgraph_hip.memory import round_up
 from hipgraph_hip.target import Target
 from tests.hip.building import build
 from tests.matmuls import swiglu
@@ -35,3 +38,32 @@ def test_matmuls_that_differ_in_more_than_where_b_is_are_not_twins(second):
     x, y, w, v = (g.tensor([256, 256], "bfloat16") for _ in range(4))
     g.output(x @ w * second(x, y, w, v))
     assert all(group.product_count == 1 for group in build(g).groups)
+
+
+def random_strides(numbers, dims):
+    """In any order, and now and then with gaps, odd rows or a broadcast dim."""
+    order = numbers.sample(range(len(dims)), len(dims)) if numbers.random() < 0.5 else range(len(dims))
+    strides, step = [0] * len(dims), numbers.choice([1, 1, 1, 8])
+    for dim in reversed(order):
+        strides[dim] = step * (numbers.random() > 0.05)
+        step *= round_up(dims[dim], numbers.choice([8, 8, 8, 1]))
+    return strides
+
+
+def test_no_layout_sends_twins_to_the_portable_loop_which_has_one_product():
+    methods = []
+    for numbers in map(random.Random, range(150)):
+        m, k, n = (numbers.choice(sizes) for sizes in ([1, 7, 200], [65, 72, 1096], [65, 130, 256]))
+        batch, g = numbers.choice([(), (1,), (2, 3)]), hg.Graph()
+        x = g.tensor([*batch, m, k], "float16", strides=random_strides(numbers, [*batch, m, k]))
+        dims = [*numbers.choice([(), batch]), k, n]
+        strides = random_strides(numbers, dims)
+        w, v = (g.tensor(dims, "float16", strides=strides) for _ in range(2))
+        y = g.silu(x @ w) * (x @ v)
+        g.output(y.mT if numbers.random() < 0.3 else y)
+        built = build(g)
+        methods += [
+            kernel.method for group, kernel in zip(built.groups, built.kernels, strict=True) if group.product_count > 1
+        ]
+    assert len(methods) > 30
+    assert all("Hopper" in method for method in methods)
