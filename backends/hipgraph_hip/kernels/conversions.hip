@@ -138,7 +138,9 @@ struct Run {
       return run;
     } else if constexpr (is_minifloat<T> && N % 2 == 0) {
       Run run = {};
-      UNROLL for (int i = 0; i < N; i += 2) run.words[i / 4] |= minifloat_pair<T>(value_at(i), value_at(i + 1)) << i % 4 * 8;
+      UNROLL for (int i = 0; i < N; i += 2) {
+        run.words[i / 4] |= minifloat_pair<T>(value_at(i), value_at(i + 1)) << i % 4 * 8;
+      }
       return run;
     } else {
       return of_bits([&](int i) { return encode<T>(value_at(i)); });

@@ -16,7 +16,9 @@ struct ColumnSums {
     sync_block();
     UNROLL for (int i = 0; i < RUNS; ++i) {
       if (run_number(i) >= args.runs) continue;
-      UNROLL for (int j = 0; j < WIDTH; ++j) by_team[team_index(TEAM) * columns + first_column(args, i) + j] = values[i][j];
+      UNROLL for (int j = 0; j < WIDTH; ++j) {
+        by_team[team_index(TEAM) * columns + first_column(args, i) + j] = values[i][j];
+      }
     }
     sync_block();
     for (int column = thread_index(); column < columns; column += THREADS) {

@@ -52,7 +52,8 @@ UNARY(logical_not) { return x == T(0); }
 template <class T, class Mask> DEVICE T binary_select(T a, T b, Mask mask) { return mask != Mask(0) ? a : b; }
 
 // An element of a packed word, and its share of one.
-template <class T> DEVICE Value<T> field(int word, int shift) { return decode<T>(word >> shift & ((1 << WIDTH_OF<T>) - 1)); }
+template <class T>
+DEVICE Value<T> field(int word, int shift) { return decode<T>(word >> shift & ((1 << WIDTH_OF<T>) - 1)); }
 template <class T> DEVICE int as_field(Value<T> x, int shift) { return encode<T>(x) << shift; }
 
 // largest / limit, rounded up to the type Scale, but never to infinity.
