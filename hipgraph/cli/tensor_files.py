@@ -44,6 +44,7 @@ _UNNAMED_BYTE = np.dtype("V1")
 # NumPy parses the header as a Python literal, and allocates what that declares before it reads any data.
 _NPY_ERRORS = (ValueError, TypeError, LookupError, OverflowError, MemoryError, RecursionError, SyntaxError, TokenError)
 _NO_KEYS = ("", "__metadata__")  # safetensors keeps the second for itself
+_COPIES_TO_SAVE = 2  # safetensors' own buffer, and the bytes that it returns
 
 
 def keys(graph: Graph) -> dict[Tensor, str]:
@@ -61,6 +62,7 @@ def keys(graph: Graph) -> dict[Tensor, str]:
 def read_safetensors(path: Path) -> dict[str, Mapping[str, Any]]:
     """Entries for `as_array`. They are left undecoded, since one that nothing uses may be of any type."""
     data = _read(path, "a safetensors file", kinds.SAFETENSORS)
+    _check_room(len(data), "read", path)
     try:
         # `safetensors.numpy.load` lacks the types that come from `ml_dtypes`.
         return dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
@@ -116,7 +118,17 @@ def _read(path: Path, wanted: str, kind: str) -> bytes:
 
 
 def write_safetensors(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    files.write(path, safetensors.numpy.save({key: _as_stored(array) for key, array in arrays.items()}))
+    stored = {key: _as_stored(array) for key, array in arrays.items()}
+    _check_room(_COPIES_TO_SAVE * sum(array.nbytes for array in stored.values()), "write", path)
+    files.write(path, safetensors.numpy.save(stored))
+
+
+def _check_room(size: int, action: str, path: Path) -> None:
+    """safetensors panics or aborts where it cannot allocate. A trial allocation touches no memory."""
+    try:
+        np.empty(size, np.uint8)
+    except MemoryError:
+        raise FormatError(f"cannot {action} {str(path)!r}: that takes {size:,} more bytes of memory") from None
 
 
 def _as_stored(array: NDArray[Any]) -> NDArray[Any]:

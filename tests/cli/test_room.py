@@ -6,7 +6,9 @@ import sys
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 import hipgraph as hg
 from hipgraph import agreement
@@ -105,6 +107,30 @@ def test_a_cap_on_the_address_space_counts(hipgraph):
     done = subprocess.run(["sh", "-c", capped, sys.executable], capture_output=True, text=True, check=False)
     assert done.returncode == 2
     assert re.search(r"(?s)limit on its address space.*1,073,741,824 for the outputs", done.stderr)
+
+
+# It leaves room for the tensors, but not for safetensors' copies of them.
+CAPPED_MAIN = """
+import re, resource, sys
+import hipgraph_numpy
+from hipgraph.cli import main
+
+taken = int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+resource.setrlimit(resource.RLIMIT_AS, (taken + int(sys.argv[1]),) * 2)
+main(sys.argv[2:])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limits come from /proc")
+@pytest.mark.parametrize(("option", "action"), [("--inputs", "read"), ("--out", "write")])
+def test_a_tensor_file_that_does_not_fit_is_an_error(hipgraph, option, action):
+    save(lambda g: g.tensor([N // 2 if action == "write" else 1, 1]) + g.tensor([1, N // 2]))
+    safetensors.numpy.save_file({"unused": np.zeros(ROOM, np.uint8)}, "t.safetensors")
+    line = [sys.executable, "-c", CAPPED_MAIN, str(ROOM * 7 // 4), "run", "g.hgraph", option, "t.safetensors"]
+    done = subprocess.run(line, capture_output=True, text=True, check=False)
+    assert done.returncode == 2
+    assert re.fullmatch(rf"error: cannot {action} 't.safetensors': that takes .* of memory\n", done.stderr)
+    assert list(safetensors.numpy.load_file("t.safetensors")) == ["unused"]
 
 
 def with_peak(work):
