@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 import typer
 
@@ -37,4 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             sys.exit(BAD_INPUT)
         except MemoryError as error:
             terminal.complain(f"error: out of host memory: {error}")
+            sys.exit(BAD_INPUT)
+        except OSError as error:  # such as standard output on a full disk
+            with suppress(OSError):
+                sys.stdout.close()  # or Python would try to flush it again at exit
+            terminal.complain(f"error: {error}")
             sys.exit(BAD_INPUT)
