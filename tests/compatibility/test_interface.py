@@ -1,13 +1,28 @@
 """The public interface may grow, but never shrink."""
 
+from importlib import metadata
+
 import pytest
 
+import hipgraph as hg
 from tests.compatibility import FOLDER, interface
 
 
 @pytest.mark.parametrize("pinned", sorted(FOLDER.glob("v*/interface.txt")), ids=lambda path: path.parent.name)
 def test_all_that_a_version_offered_is_still_there(pinned):
     assert not interface.broken(interface.of_text(pinned.read_text("utf-8")), interface.current())
+
+
+def test_this_version_is_pinned():
+    pinned = FOLDER / f"v{metadata.version('hipgraph')}" / "interface.txt"
+    assert pinned.exists(), "run python -m tests.compatibility.keep"
+
+
+def test_a_kernel_has_a_name_and_a_source():
+    """Its class is the backend's own, so no public name leads to these."""
+    (kernel,) = hg.load(FOLDER / "v0.1.0" / "cumsum.hgraph").compile("cpu").kernels
+    assert "cumsum" in kernel.name
+    assert isinstance(kernel.source, str)
 
 
 @pytest.mark.parametrize(
