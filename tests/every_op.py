@@ -243,3 +243,68 @@ def attention_fp8(g, t):
 def attention_backward(g, t):
     o, do = t(2, 4, 3, 8, of="float16"), t(2, 4, 3, 8, of="float16")
     return g.sdpa_backward(*_qkv(t), o, do, t(2, 4, 3, 1), causal="bottom_right", bias=t(1, 4, 3, 5), dbias=True)
+
+
+# In those that follow, a node's settings differ from their defaults and from each other, so no two can trade places.
+
+
+@_sample
+def every_parameter(g, t):
+    x = t(8)
+    clips = {"relu_lower_clip": -0.5, "relu_upper_clip": 0.375, "relu_lower_clip_slope": 0.25}
+    return g.pointwise(x, mode="relu_fwd", **clips), g.swish(x, 2), g.elu(x, 3), g.softplus(x, 4)
+
+
+@_sample
+def every_window_setting(g, t):
+    x, w, dy = t(1, 2, 9), t(3, 2, 2), t(1, 3, 3)
+    settings = {"padding": [(1, 2)], "stride": 3, "dilation": 4}
+    pooling = {"mode": "avgpool_include_padding", "padding": [(1, 2)], "stride": 3}
+    return (
+        g.conv_fprop(x, w, mode="convolution", **settings),
+        g.conv_dgrad(dy, w, x.dims, **settings),
+        g.conv_wgrad(dy, x, w.dims, **settings),
+        g.resample(x, 4, **pooling),
+        g.resample_bwd(dy, [1, 3, 9], 4, **pooling),
+    )
+
+
+@_sample
+def every_norm_input(g, t):
+    x, scale = t(3, 8), t(1, 8)
+    saved = {"mean": t(3, 1), "inv_variance": t(3, 1)}
+    return g.rmsnorm(x, scale, t(1, 8), epsilon=0.25), *g.layernorm_backward(t(3, 8), x, scale, **saved)
+
+
+@_sample
+def every_block_setting(g, t):
+    y, scale = g.block_scale_quantize(t(8, 3), block_size=4, axis=0, transpose=True)
+    return y, scale, g.block_scale_dequantize(t(3, 8, of="int8"), t(3, 2), block_size=4, is_negative_scale=True)
+
+
+@_sample
+def every_attention_setting(g, t):
+    q, k, v = t(2, 2, 3, 8), t(2, 1, 5, 8), t(2, 1, 5, 8)
+    masked = hg.Dropout(mask=t(2, 2, 3, 5), scale=1.5)
+    scales = hg.Fp8Scales(descale_q=0.5, descale_k=0.75, descale_v=1.25, scale_s=2, descale_s=3, scale_o=5)
+    paging = hg.Paging(t(2, 1, 3, 1, of="int32"), t(2, 1, 3, 1, of="int32"), max_seq_len_kv=10)
+    return (
+        *g.sdpa(q, k, v, scale=t(1, 1, 1, 1), window=hg.Window(2, 1, "top_left"), dropout=masked, stats="all"),
+        *g.sdpa(q, k, v, dropout=hg.Dropout(0.25, seed=7, offset=3), rng_dump=True),
+        *g.sdpa(q, k, v, fp8=scales, amax=True),
+        g.sdpa(q, k, v, block_mask=t(2, 2, 1, 1, of="uint8")),
+        g.sdpa(q, t(7, 1, 4, 8), t(7, 1, 4, 8), seq_len_kv=_lengths(t), paging=paging),
+    )
+
+
+@_sample
+def every_attention_backward_setting(g, t):
+    def gradients(**settings):
+        return g.sdpa_backward(*(t(2, 3, 5, 4) for _ in range(5)), t(2, 3, 5, 1), **settings)
+
+    lengths = {"seq_len_q": _lengths(t), "seq_len_kv": _lengths(t)}
+    return (
+        *gradients(scale=t(1, 1, 1, 1), window=hg.Window(3, 1), dropout=hg.Dropout(0.25, seed=7, offset=3), **lengths),
+        *gradients(alibi=True, causal=True, dropout=hg.Dropout(mask=t(2, 3, 5, 5), scale=1.5)),
+        *gradients(sinks=t(1, 3, 1, 1), dsinks=True),
+    )
