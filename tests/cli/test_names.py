@@ -217,7 +217,7 @@ def test_the_names_of_files_and_bundles(assert_acts_as_plain, name):
         Path(graph).write_text("{")
         yield from (["run", name], ["show", graph], ["compile", name, "--arch", "sm_80", "--out", name])
 
-    assert_acts_as_plain(prepare, re.sub(r"^\.+|[/\0]", "", name), [0, 0, 2, 0, 2, 2, 2, 2, 2, 2])
+    assert_acts_as_plain(prepare, re.sub(r"^[./]+|[/\0]", "", name), [0, 0, 2, 0, 2, 2, 2, 2, 2, 2])
 
 
 @with_names(NAMES | {"all": ALL_AT_ONCE + SURROGATES}, usually=["all"])
