@@ -31,9 +31,10 @@ class Matmul(Op):
         if not node.compute_data_type.is_floating and (a.data_type.is_floating or b.data_type.is_floating):
             raise GraphError(f"cannot multiply {a!r} by {b!r} in the compute type {node.compute_data_type}")
 
-    def depth(self, node: Node) -> int:
-        """The length k of each sum."""
-        return node.inputs["a"].dims[-1]
+    @staticmethod
+    def depth(node: Node) -> int:
+        """The length k of each sum in a product of a and b. A sparse operand has half of it."""
+        return max(node.inputs["a"].dims[-1], node.inputs["b"].dims[-2])
 
     @staticmethod
     def result_dims(a: Tensor, b: Tensor) -> Dims:

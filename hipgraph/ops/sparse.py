@@ -71,8 +71,5 @@ class SparseMatmul(Matmul):
         inputs[self.sparse_port] = self.expanded(inputs[self.sparse_port])
         return Node(Matmul(), inputs, node.outputs, node.compute_data_type, node.name)
 
-    def depth(self, node: Node) -> int:
-        return 2 * node.inputs[self.sparse_port].dims[self.k_axis]
-
     def _with_k(self, dims: Dims, k: int) -> Dims:
         return (*dims[:-2], k, dims[-1]) if self.sparse_b else (*dims[:-1], k)

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from hipgraph.ops import Node, SparseMatmul
+from hipgraph.ops import Matmul, Node, SparseMatmul
 from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.memory import VECTOR_BYTES, Array
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.schedule.copy_engine import MOST_COORDINATE, PANEL
 from hipgraph_hip.schedule.matmul import hopper, portable
-from hipgraph_hip.schedule.matmul.gemm import depth_of
 from hipgraph_hip.schedule.matmul.hopper_tiles import Wgmma
 from hipgraph_hip.schedule.matmul.matrices import MatrixGemm
 
@@ -26,7 +25,7 @@ def packing_order(policy: Policy, node: Node, port: str, operand: Array) -> Sequ
     is_worth_it = (
         policy.uses_hopper
         and Wgmma.of(node)
-        and node.result.element_count * depth_of(node) >= _LEAST_MULTIPLIES_WORTH_PACKING
+        and node.result.element_count * Matmul.depth(node) >= _LEAST_MULTIPLIES_WORTH_PACKING
         and min(dim for x in matrices for dim in x.dims[-2:]) >= _LEAST_DIM_WORTH_PACKING
     )
     rank, inner = len(operand.dims), _inner_dim(node, port, operand)

@@ -15,6 +15,8 @@ from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.schedule.space import Space, add_radices, index_type
 
+OCP_FP8 = frozenset({DataType.FP8_E4M3, DataType.FP8_E5M2})
+
 # int8 products are below 2^14, so this many cannot overflow an int32.
 _MOST_EXACT_INT8_TERMS = (1 << 17) - 1
 
@@ -112,12 +114,6 @@ class Gemm:
 def is_stored_by_columns(group: Group, rows: Axes) -> bool:
     """Epilogues run along the rows, so the kernel then computes the transpose: B^T A^T."""
     return bool(rows) and group.main_store.strides.get(rows[-1]) == 1
-
-
-def depth_of(node: Node) -> int:
-    """The k of a product of matrices. A sparse operand has half of it."""
-    a, b, *_ = node.operands
-    return max(a.dims[-1], b.dims[-2])
 
 
 def element_type(node: Node, k: int) -> DataType:

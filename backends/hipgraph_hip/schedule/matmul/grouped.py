@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hipgraph.ops import Node
+from hipgraph.ops import Matmul, Node
 from hipgraph_hip.arguments import Arguments
 from hipgraph_hip.fusion.axes import leaves
 from hipgraph_hip.fusion.group import Access, Group
@@ -14,7 +14,7 @@ from hipgraph_hip.lowering.experts import GroupedProduct
 from hipgraph_hip.memory import Array
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.schedule.matmul import family, portable
-from hipgraph_hip.schedule.matmul.gemm import depth_of, is_stored_by_columns
+from hipgraph_hip.schedule.matmul.gemm import is_stored_by_columns
 from hipgraph_hip.schedule.matmul.matrices import Matrix, MatrixGemm
 from hipgraph_hip.schedule.space import Space, coalesce
 
@@ -87,7 +87,7 @@ class GroupedGemm(MatrixGemm):
         space = Space((*batch_spans, *row_spans, *coalesce(columns, tables)))
         ranks = len(batch_spans), len(row_spans)
         return cls(
-            group, product.node, depth_of(product.node), space, *ranks, a, b, None, arrays["offsets"], op.along_k
+            group, product.node, Matmul.depth(product.node), space, *ranks, a, b, None, arrays["offsets"], op.along_k
         )
 
 

@@ -3,17 +3,16 @@
 from typing import NamedTuple
 
 from hipgraph.data_types import DataType
-from hipgraph.ops import Node, SparseMatmul
+from hipgraph.ops import Matmul, Node, SparseMatmul
 from hipgraph_hip.schedule import copy_engine
 from hipgraph_hip.schedule.copy_engine import BARRIER_BYTES, LINE_BYTES, Staging
-from hipgraph_hip.schedule.matmul.gemm import depth_of, element_type
+from hipgraph_hip.schedule.matmul.gemm import OCP_FP8, element_type
 from hipgraph_hip.target import Target
 
 CONSUMERS = 2
 METADATA_LINE_BYTES = 16
 K_PER_METADATA_BYTE = 8
 _MOST_STAGES = 8
-_FP8 = {DataType.FP8_E4M3, DataType.FP8_E5M2}
 
 
 class Tile(NamedTuple):
@@ -37,9 +36,11 @@ class Wgmma(NamedTuple):
         """The form that multiplies the node's operands as they are, if there is one."""
         a, b = (operand.data_type for operand in node.operands[:2])
         if a is b is DataType.INT8:
-            suits = element_type(node, depth_of(node)) is DataType.INT8
+            suits = element_type(node, Matmul.depth(node)) is DataType.INT8
         else:
-            suits = node.arithmetic_type is DataType.FLOAT and ({a, b} <= _FP8 or (a is b and a in copy_engine.TYPES))
+            suits = node.arithmetic_type is DataType.FLOAT and (
+                {a, b} <= OCP_FP8 or (a is b and a in copy_engine.TYPES)
+            )
         return cls(a, b, isinstance(node.op, SparseMatmul)) if suits else None
 
     def __str__(self) -> str:
@@ -48,7 +49,7 @@ class Wgmma(NamedTuple):
     @property
     def waits(self) -> bool:
         """Whether a consumer waits for each stage's multiplies."""
-        return self.is_sparse or self.a in _FP8
+        return self.is_sparse or self.a in OCP_FP8
 
     @property
     def stage_k(self) -> int:

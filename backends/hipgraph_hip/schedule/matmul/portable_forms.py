@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 from hipgraph.data_types import DataType
 from hipgraph_hip.policy import Policy
-from hipgraph_hip.schedule.matmul.gemm import Gemm
+from hipgraph_hip.schedule.matmul.gemm import OCP_FP8, Gemm
 from hipgraph_hip.schedule.matmul.matrices import MatrixGemm
 from hipgraph_hip.schedule.matmul.portable_tiles import FMA, MMA_SYNC, Instruction, matrix_instruction
 from hipgraph_hip.target import Target
 
-_OCP = frozenset({DataType.FP8_E4M3, DataType.FP8_E5M2})
 _FNUZ = frozenset({DataType.FP8_E4M3_FNUZ, DataType.FP8_E5M2_FNUZ})
 _SPARSE_TYPES = frozenset({DataType.HALF, DataType.BFLOAT16, DataType.INT8})
 
@@ -95,7 +94,7 @@ def fp8_types(target: Target) -> frozenset[DataType]:
         return _FNUZ
     # Between these, NVIDIA's compiler converts for each `mma.sync`, where the loader does so once for each tile.
     is_on_nvidia = target.compute_capability == 89 or target.compute_capability >= 120
-    return _OCP if is_on_nvidia or target.chip.startswith(("gfx950", "gfx120")) else frozenset()
+    return OCP_FP8 if is_on_nvidia or target.chip.startswith(("gfx950", "gfx120")) else frozenset()
 
 
 def _has_sparse_instructions(target: Target) -> bool:
