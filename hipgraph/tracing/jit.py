@@ -70,10 +70,12 @@ class Jit:
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, may_need_gradients: bool = False) -> Any:
         values, spelling = self._parameters.match(args, kwargs)
         leaves: list[Any] = []
-        structure = trees.flatten(values, leaves)
-        forms: list[Hashable] = [structure, spelling.keywords]
+        keys: list[Hashable] = []
         inputs = []
         try:
+            forms: list[Hashable] = [trees.flatten(values, leaves, keys), spelling.keywords]
+            if keys:
+                forms += map(constant_key, keys)
             for leaf in leaves:
                 if inspect := _inspector(type(leaf)):
                     inputs.append(leaf)
@@ -81,8 +83,8 @@ class Jit:
                 else:
                     forms.append(constant_key(leaf))
             compiled = self._plans.get(key := tuple(forms))
-        except (BindingError, TypeError):
-            self._described(structure, leaves, spelling)  # which names the argument at fault
+        except (BindingError, TypeError, RecursionError):
+            self._described(values, spelling)  # which names the argument at fault
             raise
         if may_need_gradients and any(getattr(array, "requires_grad", False) for array in inputs):
             from hipgraph.torch.jitted import differentiable_call
@@ -109,24 +111,28 @@ class Jit:
     def _trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
         """An `ArraySpec` will do for an array."""
         values, spelling = self._parameters.match(args, kwargs)
-        leaves: list[Any] = []
-        structure = trees.flatten(values, leaves)
+        structure = trees.flatten(values, [])
 
         def body(g: Graph, operands: list[Any]) -> Any:
             return self._apply(g, *_split(trees.rebuild(structure, iter(operands)), spelling))
 
         names = list(trees.leaf_names(structure, spelling.names))
-        return trace(self._title, names, self._described(structure, leaves, spelling), body)
+        return trace(self._title, names, self._described(values, spelling), body)
 
     def _apply(self, g: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         position = self._parameters.graph_position
         return self._function(*args[:position], g, *args[position:], **kwargs)
 
-    def _described(self, structure: trees.Structure, leaves: Sequence[Any], spelling: Spelling) -> list[Any]:
+    def _described(self, values: Sequence[Any], spelling: Spelling) -> list[Any]:
+        """The leaves, with an `ArraySpec` for each array."""
         described = []
-        for name, leaf in zip(trees.leaf_names(structure, spelling.names), leaves, strict=True):
+        for name, value in zip(spelling.names, values, strict=True):
+            leaves: list[Any] = []
             try:
-                described.append(_described(leaf))
+                names = trees.leaf_names(trees.flatten([value], leaves), [name])
+                for leaf in leaves:
+                    name = next(names)
+                    described.append(_described(leaf))
             except BindingError as error:
                 raise BindingError(f"{self._title}: argument {name}: {error}") from None
         return described
@@ -174,6 +180,8 @@ def _described(leaf: Any) -> Any:
             f"what is no array picks the plan, so it must be hashable, and this {type(leaf).__name__} is not; "
             "use a tuple, a frozenset or a frozen dataclass"
         ) from None
+    except RecursionError:
+        raise BindingError(f"this {type(leaf).__name__} contains itself, so it cannot pick a plan") from None
     return leaf
 
 

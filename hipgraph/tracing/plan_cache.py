@@ -4,7 +4,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Generic, TypeVar
 
 _T = TypeVar("_T")
@@ -22,7 +22,16 @@ def constant_key(value: object) -> Hashable:
         return kind, value.hex()
     if value is None or kind in _PLAIN_TYPES:
         return kind, value
-    return id(value) if is_known_by_identity(value) else (kind, value, repr(value))
+    if is_known_by_identity(value):
+        return id(value)
+    return kind, value, repr(value), *[constant_key(part) for part in _parts(value) if isinstance(part, Hashable)]
+
+
+def _parts(value: object) -> Iterable[object]:
+    """What its equality rests on, and a repr may hide."""
+    if is_dataclass(value):
+        return [getattr(value, field.name) for field in fields(value) if field.compare]
+    return value if isinstance(value, (tuple, frozenset)) else ()
 
 
 @dataclass(slots=True)

@@ -50,7 +50,10 @@ def trace(title: str, names: Sequence[str], leaves: Sequence[Any], body: Callabl
     pairs = zip(names, leaves, strict=True)
     returned: list[Any] = []
     result = body(g, [declared(name, leaf) if isinstance(leaf, ArraySpec) else leaf for name, leaf in pairs])
-    structure = trees.flatten([result], returned)
+    try:
+        structure = trees.flatten([result], returned)
+    except BindingError as error:
+        raise GraphError(f"{title}: its result: {error}") from None
     if {type(leaf) for leaf in returned} - {type(None)} != {Tensor}:
         raise GraphError(f"{title} must return a tensor, or a tuple, list or dict of tensors, got {result!r}")
     outputs = [None if leaf is None else _output(g, leaf) for leaf in returned]

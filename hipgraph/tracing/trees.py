@@ -3,22 +3,30 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
+from hipgraph.errors import BindingError
+
+_MOST_LEVELS = 64
+
 Structure: TypeAlias = tuple[Any, ...]
 """For each value, None if it is a leaf, else its kind or named tuple's class, its keys and the structure inside."""
 
 
-def flatten(values: Iterable[Any], leaves: list[Any]) -> Structure:
-    """Appends to `leaves`."""
+def flatten(values: Iterable[Any], leaves: list[Any], keys: list[Any] | None = None, level: int = 0) -> Structure:
+    """Appends to `leaves`, and the dicts' keys to `keys`."""
+    if level > _MOST_LEVELS:
+        raise BindingError(f"a tuple, list or dict must not contain itself, or nest over {_MOST_LEVELS} levels deep")
     structure: list[object] = []
     for value in values:
         if not isinstance(value, (tuple, list, dict)):
             leaves.append(value)
             structure.append(None)
         elif isinstance(value, dict):
-            structure.append(("dict", tuple(value.keys()), flatten(value.values(), leaves)))
+            if keys is not None:
+                keys += value
+            structure.append(("dict", tuple(value.keys()), flatten(value.values(), leaves, keys, level + 1)))
         else:
             container = "list" if isinstance(value, list) else type(value) if hasattr(value, "_fields") else "tuple"
-            structure.append((container, (), flatten(value, leaves)))
+            structure.append((container, (), flatten(value, leaves, keys, level + 1)))
     return tuple(structure)
 
 

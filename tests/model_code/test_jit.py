@@ -105,6 +105,46 @@ def test_values_that_only_compare_equal_have_their_own_plans():
     assert list(map(repr, built)) == list(map(repr, values()))
 
 
+@dataclasses.dataclass(frozen=True)
+class Hidden:
+    value: object = dataclasses.field(repr=False)
+    notes: list = dataclasses.field(default_factory=list, hash=False)
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda value: {value: None},
+        lambda value: [{"a": {("b", value): None}}],
+        lambda value: {Hidden(value): None},
+        lambda value: frozenset([value]),
+        lambda value: Config((Hidden(value),)),
+    ],
+)
+def test_so_do_such_keys_and_fields(holding):
+    double, built = counting()
+    values = [1, 1.0, True, np.int8(1), 0.0, -0.0]
+    for value in values * 2:
+        double(X, holding(value))
+    assert len(built) == len(values)
+
+
+def test_a_dict_comes_back_with_the_keys_that_it_was_given():
+    negated = hg.jit(lambda g, arrays: {key: -x for key, x in arrays.items()})
+    assert [type(*negated({key: X})) for key in (1, True, 1.0)] == [int, bool, float]
+
+
+def cyclic():
+    items = []
+    items += [{"again": items}, items]
+    return items
+
+
+def cyclic_config():
+    object.__setattr__(config := Config(0), "gain", config)
+    return config
+
+
 def test_a_method_has_plans_for_each_instance_and_keeps_none_alive():
     class Scale:
         def __init__(self, gain):
@@ -178,6 +218,9 @@ def test_the_backend_is_the_cpu_unless_one_is_named(monkeypatch):
     ("mistake", "error", "words"),
     [
         (lambda: counting()[0](X, {"a": {1}}), hg.BindingError, r"argument other\['a'\]: .* hashable, and this set"),
+        (lambda: counting()[0](X, cyclic()), hg.BindingError, "double: argument other: .* contain itself"),
+        (lambda: counting()[0](X, [cyclic_config()]), hg.BindingError, r"other\[0\]: this Config contains itself"),
+        (lambda: hg.jit(lambda g, x: (x, cyclic()))(X), hg.GraphError, "its result: .* contain itself"),
         (lambda: counting()[0](X.astype(np.complex64)), hg.BindingError, "double: argument x: the array's type"),
         (lambda: counting()[0](torch.ones(1, device="meta")), hg.BindingError, "argument x: .* meta"),
         (lambda: counting()[0](), hg.BindingError, r"double takes \(x, other=None\).*missing"),
