@@ -1,9 +1,11 @@
 """The `hipgraph` command. Each module that is named after a command holds it."""
 
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NoReturn
 
 import typer
 
@@ -29,18 +31,26 @@ app.command()(doctor.doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Python has None for a closed stream. Output then fails, as in any command, and messages are dropped.
+    sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
+    sys.stderr = sys.stderr or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_where: terminal.complain(f"warning: {message}")
         try:
             app(arguments, prog_name="hipgraph")
         except HipGraphError as error:
-            terminal.complain(f"error: {error}")
-            sys.exit(BAD_INPUT)
+            _fail(str(error))
         except MemoryError as error:
-            terminal.complain(f"error: out of host memory: {error}")
-            sys.exit(BAD_INPUT)
+            _fail(f"out of host memory: {error}")
         except OSError as error:  # such as standard output on a full disk
             with suppress(OSError):
                 sys.stdout.close()  # or Python would try to flush it again at exit
-            terminal.complain(f"error: {error}")
-            sys.exit(BAD_INPUT)
+            _fail(str(error))
+        except SystemExit as stop:
+            # When a pipe's reader has gone, Rich and Typer exit with 1, which here means a failed check.
+            sys.exit(BAD_INPUT if isinstance(stop.__context__, BrokenPipeError) else stop.code)
+
+
+def _fail(message: str) -> NoReturn:
+    terminal.complain(f"error: {message}")
+    sys.exit(BAD_INPUT)

@@ -22,7 +22,8 @@ def convert(
     if hipdnn and format.is_json(target):
         check_finite(program.nodes)
     format.save(program, target)
-    _tell_changes(original, program)
+    with terminal.apart_from(target):
+        _tell_changes(original, program)
 
 
 def _tell_changes(before: Program, after: Program) -> None:

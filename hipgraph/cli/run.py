@@ -50,7 +50,8 @@ def run(
         plan = sweep.plan_of(cases[0], graph, backend, check=check)
         values, expected = golden.data_of(cases[0], graph, seed, random_missing)
         if not expected:
-            terminal.say(f"case {cases[0].id!r} has no golden tensors to compare with")
+            with terminal.apart_from(out):
+                terminal.say(f"case {cases[0].id!r} has no golden tensors to compare with")
         _run_one(graph, plan, values, expected, out, check)
     elif out:
         raise FormatError(f"--out holds one case's outputs, but there are {len(cases)} cases; pick one with --case")
@@ -74,15 +75,16 @@ def _run_one(
     check: bool,
 ) -> None:
     outputs = outputs_of(graph, plan, values)
-    terminal.say(f"ran {terminal.counted(len(graph.nodes), 'node')} on {plan.backend}")
-    summarise(graph, outputs)
-    if out or check or expected:
-        terminal.say()
-    if out:
-        keys = tensor_files.keys(graph)
-        tensor_files.write_safetensors(out, {keys[tensor]: array for tensor, array in outputs.items()})
-        terminal.say(f"wrote {out}")
-    _conclude(judge(graph, values, outputs, expected, check=check, tf32=plan._options.tf32))
+    with terminal.apart_from(out):
+        terminal.say(f"ran {terminal.counted(len(graph.nodes), 'node')} on {plan.backend}")
+        summarise(graph, outputs)
+        if out or check or expected:
+            terminal.say()
+        if out:
+            keys = tensor_files.keys(graph)
+            tensor_files.write_safetensors(out, {keys[tensor]: array for tensor, array in outputs.items()})
+            terminal.say(f"wrote {out}")
+        _conclude(judge(graph, values, outputs, expected, check=check, tf32=plan._options.tf32))
 
 
 def _conclude(finding: Finding) -> None:

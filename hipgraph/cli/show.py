@@ -51,7 +51,8 @@ def show(
     picture = (drawing.as_dot if form is Form.DOT else drawing.as_svg)(graph, arch).encode()
     if out:
         files.write(out, picture)
-        terminal.say(f"wrote {out}")
+        with terminal.apart_from(out):
+            terminal.say(f"wrote {out}")
     else:
         typer.echo(picture, nl=False)
 

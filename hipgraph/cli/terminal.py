@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any, TextIO
 
 import typer
@@ -13,8 +14,10 @@ from rich.text import Text
 from typer.core import TyperGroup
 
 from hipgraph.drawing.text import printable
+from hipgraph.format import files
 
 _UNLIMITED_WIDTH = 10_000
+_STANDARD_OUTPUT = 1
 _UsageError: Any = typer.BadParameter.__base__  # click's or, in a newer Typer, that of its private copy
 
 
@@ -37,6 +40,11 @@ def complain(message: str) -> None:
     """Writes to standard error. Messages quote the names in them, so their line breaks are our own."""
     for line in message.split("\n"):
         _console(sys.stderr).print(_text(line, sys.stderr), soft_wrap=True)
+
+
+def apart_from(out: Path | None) -> AbstractContextManager[TextIO]:
+    """If the file `out` is standard output, what the body says goes to standard error."""
+    return redirect_stdout(sys.stderr if out and files.descriptor(out) == _STANDARD_OUTPUT else sys.stdout)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

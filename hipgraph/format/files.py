@@ -61,12 +61,24 @@ def listed(folder: Path) -> list[Path]:
 def write(path: Path, data: bytes) -> None:
     """Writes through a symbolic link, and keeps the permissions of a file that is already there."""
     try:
-        if path.exists() and not path.is_file():
+        if (number := descriptor(path)) is not None:
+            with os.fdopen(number, "wb", closefd=False) as file:  # opening it again would undo a shell's >>
+                file.write(data)
+        elif path.exists() and not path.is_file():
             path.write_bytes(data)  # a pipe or a device must not be replaced
         else:
             _replace(Path(os.path.realpath(path)), data)
     except (OSError, ValueError) as error:
         raise _failure("write", path, error) from None
+
+
+def descriptor(path: Path) -> int | None:
+    """That of the open file which a path such as /dev/stdout or /dev/fd/3 stands for."""
+    if not (os.path.exists(path) and path.is_symlink()):  # noqa: PTH110, because Path.exists raises on a long name
+        return None
+    if os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
+        return int(path.name)
+    return descriptor(path.parent / path.readlink())
 
 
 def _replace(target: Path, data: bytes) -> None:

@@ -51,6 +51,18 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
         assert pipe.read() == dense_layer().serialize()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("folder", ["/dev/fd", "/proc/self/fd"])
+def test_an_open_file_is_written_where_it_stands(tmp_path, folder):
+    with (tmp_path / "log").open("wb", buffering=0) as log:
+        (tmp_path / "link").symlink_to(f"{folder}/{log.fileno()}")
+        log.write(b"before")
+        dense_layer().save(f"{folder}/{log.fileno()}")
+        dense_layer().save(tmp_path / "link")
+        log.write(b"after")
+    assert (tmp_path / "log").read_bytes() == b"before" + dense_layer().serialize() * 2 + b"after"
+
+
 @pytest.mark.parametrize(("name", "message"), [("no/graph", "No such file"), (".", "Is a directory"), ("a\0", "null")])
 def test_a_place_that_cannot_be_written(tmp_path, name, message):
     with pytest.raises(hg.FormatError, match=message):
