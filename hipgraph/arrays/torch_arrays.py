@@ -15,6 +15,8 @@ from hipgraph.tensor import DEFAULT_ALIGNMENT, Tensor
 # PyTorch's ROCm build calls its GPUs "cuda" too.
 _VENDOR = "amd" if torch.version.hip else "nvidia"
 _guards: Any = torch._C._dynamo.guards
+# Allocators hand out the same addresses again and again.
+_MOST_REMEMBERED = 64
 
 
 class TorchKind(Kind):
@@ -35,16 +37,26 @@ class TorchKind(Kind):
         except RuntimeError as error:
             raise BindingError(f"a PyTorch tensor must be dense and hold data: {error}") from None
 
-    def recognizer(self, arrays: Sequence[Any]) -> Recognizer | None:
+    def recognizer(self, arrays: Sequence[Any], allows: Callable[[list[int]], bool] | None = None) -> Recognizer | None:
+        """`allows` is a further check of the addresses. It may be slow, since those that pass it are remembered."""
         if not all(isinstance(array, torch.Tensor) for array in arrays):
             return None
         are_alike = _guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        passed: set[tuple[int, ...]] = set()
 
         def addresses(others: Sequence[torch.Tensor]) -> list[Any] | None:
             if not are_alike(*others):
                 return None
             found = [*map(torch.Tensor.data_ptr, others)]
-            return found if all(found) and math.gcd(DEFAULT_ALIGNMENT, *found) == DEFAULT_ALIGNMENT else None
+            if passed and tuple(found) in passed:
+                return found
+            if not all(found) or math.gcd(*found) % DEFAULT_ALIGNMENT or (allows and not allows(found)):
+                return None
+            if allows:
+                if len(passed) >= _MOST_REMEMBERED:
+                    passed.clear()
+                passed.add(tuple(found))
+            return found
 
         return addresses if addresses(arrays) else None
 

@@ -5,14 +5,12 @@ cover no address, no result of an op that PyTorch ran, and nothing in a backward
 """
 
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from hipgraph import layout, recording
+from hipgraph.arrays.kind import Recognizer
 from hipgraph.arrays.torch_arrays import KIND
 from hipgraph.backend import DeviceExecutable, Placement
 from hipgraph.plan import Plan
@@ -20,9 +18,6 @@ from hipgraph.tensor import DEFAULT_ALIGNMENT, Tensor
 from hipgraph.torch.nodes import Form
 
 Run = Callable[..., Sequence[torch.Tensor]]
-
-# Allocators hand out the same addresses again and again.
-_MOST_REMEMBERED = 64
 
 
 def launching_directly(
@@ -43,11 +38,21 @@ def launching_directly(
     device, size = executable.device, launcher.workspace_size
     fresh = iter(range(len(forms), len(forms) + len(program.outputs)))
     places = [written_over[t] if t in written_over else next(fresh) for t in program.outputs]
-    have_their_forms, are_well_placed = _form_check(forms), _address_check(forms, set(written_over.values()))
+    sizes = [layout.span(form.shape, form.strides) * form.dtype.itemsize for form in forms]
+    are_apart = functools.partial(_are_apart, sizes, set(written_over.values()))
+    recognize: Recognizer | None = None
+
+    def learn(arrays: Sequence[torch.Tensor]) -> list[int] | None:
+        """Arrays are compared with `forms` only if they are unlike the last ones that passed."""
+        nonlocal recognize
+        if not (learned := KIND.recognizer(arrays, are_apart)) or not all(map(_has_form, arrays, forms)):
+            return None
+        recognize = learned
+        return learned(arrays)
 
     def launch(*arrays: torch.Tensor) -> Sequence[torch.Tensor]:
-        addresses = tuple(map(torch.Tensor.data_ptr, arrays))
-        if recording.recorders or not have_their_forms(arrays) or not are_well_placed(addresses):
+        addresses = (recognize and recognize(arrays)) or learn(arrays)
+        if recording.recorders or not addresses:
             return checked(*arrays)
         results = allocate()
         everything = [*addresses, *map(torch.Tensor.data_ptr, results)]
@@ -59,40 +64,17 @@ def launching_directly(
     return launch
 
 
-def _form_check(forms: Sequence[Form]) -> Callable[[Sequence[torch.Tensor]], bool]:
-    """Arrays are compared in C++ with the last ones that passed, and only if they differ with `forms`."""
-    guards: Any = None
-
-    def check(arrays: Sequence[torch.Tensor]) -> bool:
-        nonlocal guards
-        if guards is None or not guards.check(*arrays):
-            if not all(map(_has_form, arrays, forms)):
-                return False
-            guards = TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        return True
-
-    return check
-
-
 def _has_form(x: torch.Tensor, form: Form) -> bool:
     is_alike = (x.shape, x.dtype, x.device) == (form.shape, form.dtype, form.device) and not x.is_neg()
     return is_alike and layout.same_layout(form.shape, x.stride(), form.strides)
 
 
-def _address_check(forms: Sequence[Form], written: set[int]) -> Callable[[tuple[int, ...]], bool]:
-    """Each array has memory and is aligned, and those at the `written` places overlap no other."""
-    sizes = [layout.span(form.shape, form.strides) * form.dtype.itemsize for form in forms]
-
-    @functools.lru_cache(_MOST_REMEMBERED)
-    def check(addresses: tuple[int, ...]) -> bool:
-        if not all(addresses) or functools.reduce(operator.or_, addresses) % DEFAULT_ALIGNMENT:
+def _are_apart(sizes: Sequence[int], written: set[int], addresses: Sequence[int]) -> bool:
+    """The arrays at the `written` places overlap no other."""
+    end = written_end = 0
+    for start, place in sorted(zip(addresses, range(len(sizes)), strict=True)) if written else ():
+        if start < (end if place in written else written_end):
             return False
-        end = written_end = 0
-        for start, place in sorted(zip(addresses, range(len(sizes)), strict=True)) if written else ():
-            if start < (end if place in written else written_end):
-                return False
-            end = max(end, start + sizes[place])
-            written_end = end if place in written else written_end
-        return True
-
-    return check
+        end = max(end, start + sizes[place])
+        written_end = end if place in written else written_end
+    return True

@@ -36,3 +36,10 @@ def test_any_difference_shows(other):
 @pytest.mark.parametrize("first", [torch.ones(33)[1:], np.ones(4)], ids=["unaligned", "not a tensor"])
 def test_only_aligned_tensors_get_one(first):
     assert KIND.recognizer([torch.ones(4), first]) is None
+
+
+def test_a_further_check_is_asked_again_only_about_what_it_refused():
+    good, bad, asked = torch.ones(4), torch.ones(4), []
+    recognize = KIND.recognizer([good], lambda found: asked.append(found[0]) or found != [bad.data_ptr()])
+    assert [recognize([x]) for x in (good, bad) * 2] == [[good.data_ptr()], None] * 2
+    assert asked == [x.data_ptr() for x in (good, bad, bad)]
