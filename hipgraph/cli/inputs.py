@@ -10,6 +10,7 @@ from hipgraph.cli.random_inputs import random_inputs
 from hipgraph.cli.saved import fill_saved
 from hipgraph.device import HOST
 from hipgraph.errors import BindingError, FormatError, HipGraphError
+from hipgraph.format import files
 from hipgraph.graph import Graph
 from hipgraph.running.checks import check_array, check_scalar
 from hipgraph.tensor import Tensor
@@ -55,6 +56,8 @@ def completed(graph: Graph, given: Mapping[Tensor, Any], seed: int) -> list[Any]
 
 def _read(source: str, keys: Iterable[str]) -> tuple[Path, Mapping[str, Any]]:
     if not source.lower().endswith(".npy"):
+        if "=" in source and not files.exists(Path(source)):
+            raise FormatError(f"there is no file {source!r}; NAME= takes only a .npy file, as numpy.save writes")
         return Path(source), tensor_files.read_safetensors(Path(source))
     if "=" not in source:
         raise FormatError(f"a .npy file does not name its tensor; write --inputs NAME={source!r}")

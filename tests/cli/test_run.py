@@ -130,11 +130,13 @@ class Planted:
         ("--inputs x=w=1.npy", "expected dims [4, 8], got [8, 3]"),
         ("--inputs short.safetensors", "I16"),
         ("--inputs double.npy", "--inputs NAME="),
+        ("--inputs x=x.safetensors", "NAME= takes only a .npy file"),
         ("--inputs absent.safetensors", "No such file"),
         ("--inputs layer.json", "not a whole safetensors file"),
         ("--inputs x=cut.npy", "not a whole .npy file"),
         ("--inputs x=pickle.npy", "not a whole .npy file of numbers"),
         ("--out y.npy", "end the name in .safetensors"),
+        ("--inputs x.safetensors --random-missing --out ./x.safetensors", "over 'x.safetensors'"),
         ("--out no/y.safetensors", "cannot write 'no/y.safetensors'"),
     ],
 )
