@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from unittest import mock
 
 import numpy as np
 
@@ -64,6 +65,35 @@ LOWERED = _cases(
 )
 
 CONVOLUTIONS = WIDE | AWKWARD | LOWERED
+
+# Were they large, these would run on copies with taps folded into the channels.
+FEW_CHANNELS = _cases(
+    convolution,
+    stem=([2, 3, 23, 21], [24, 3, 7, 7], {"padding": 3, "stride": 2}),
+    small_window=([2, 3, 9, 12], [16, 3, 3, 3], {"padding": 1}),
+    patches=([2, 3, 15, 23], [40, 3, 7, 7], {"stride": 7}),
+    half_overlapping=([2, 2, 12, 21], [24, 2, 3, 6], {"padding": [(0, 2), (3, 1)], "stride": [2, 4]}),
+    flipped=([2, 5, 9, 10], [24, 5, 2, 3], {"padding": [2, 1], "dilation": [3, 1], "mode": "convolution"}),
+    dilated=([2, 3, 9, 14], [24, 3, 3, 2], {"padding": 2, "dilation": [1, 3], "stride": [1, 2]}),
+    gaps=([3, 7, 11, 13], [16, 7, 1, 2], {"stride": 3}),
+    sound=([2, 1, 203], [16, 1, 10], {"stride": 5}),
+    long_filter=([2, 1, 70], [16, 1, 31], {"padding": 15}),
+    video=([2, 3, 4, 9, 8], [64, 3, 3, 5, 3], {"padding": [1, 2, 1], "stride": [1, 2, 2]}),
+)
+
+
+def folding_small_convolutions():
+    return mock.patch("hipgraph_hip.lowering.few_channels._LEAST_MULTIPLIES", 0)
+
+
+def check_spoiled_pixels(graph, plan):
+    """NaN and infinities reach just the windows that have them. The other values are whole, so the sums are exact."""
+    numbers = np.random.default_rng(0)
+    x, *others = (numbers.choice([-2, -1, 1, 2], each.dims).astype(each.data_type.numpy) for each in graph.inputs)
+    x.flat[numbers.choice(x.size, 12, replace=False)] = [math.nan, math.inf, -math.inf] * 4
+    expected = graph.compile("reference")(x, *others).astype(np.float64)
+    assert all(test(expected).any() for test in (np.isnan, np.isinf, np.isfinite))
+    np.testing.assert_array_equal(plan(x, *others).astype(np.float64), expected)
 
 
 def pooling(x_dims, window, data_type="bfloat16", order="channels_last", **options):

@@ -11,7 +11,17 @@ from tests.amd import disassembly
 from tests.amd.gpu_arrays import OnGpu
 from tests.amd.matmuls import INSTRUCTIONS, disagreements, plan_for_each_tile
 from tests.amd.test_matmul_tiles import places
-from tests.convolutions import CONVOLUTIONS, LAYOUTS, POOLINGS, WIDE, check_pooling, convolution
+from tests.convolutions import (
+    CONVOLUTIONS,
+    FEW_CHANNELS,
+    LAYOUTS,
+    POOLINGS,
+    WIDE,
+    check_pooling,
+    check_spoiled_pixels,
+    convolution,
+    folding_small_convolutions,
+)
 from tests.random_graphs import check_case, random_case
 from tests.tools import TESTS_ALL, sample
 
@@ -99,6 +109,30 @@ def packs(_):
 @pytest.mark.parametrize("arch", sample(ARCHS, usually=["gfx942"]))
 def test_a_large_channel_first_convolution_runs_on_copies(machine, arch):
     machine(arch).run(packs)
+
+
+def folds(_, name, order, data_type):
+    graph = FEW_CHANNELS[name](data_type, order)
+    with folding_small_convolutions():
+        plan = graph.compile("amd")
+    assert len(plan.kernels) == 3, plan.explain()
+    assert "element by element" not in plan.explain().partition("portable")[2]
+    assert not disagreements(graph, plan)
+    if data_type != "int8":
+        check_spoiled_pixels(graph, plan)
+
+
+FEW_FOLDS = "gfx942-stem-channels_last-bfloat16 gfx1100-half_overlapping-channels_first-float16"
+EVERY_FOLD = [
+    *itertools.product(["gfx942"], FEW_CHANNELS, ["channels_last"], ["bfloat16"]),
+    *itertools.product(["gfx1100"], FEW_CHANNELS, ["channels_first"], ["float16"]),
+    *itertools.product(["gfx1201"], ["stem"], LAYOUTS, ["float32", "int8"]),
+]
+
+
+@pytest.mark.parametrize(("arch", "name", "order", "data_type"), sample(EVERY_FOLD, usually=few(FEW_FOLDS)))
+def test_few_channels_are_loaded_in_runs_from_folded_copies(machine, arch, name, order, data_type):
+    machine(arch).run(folds, name, order, data_type)
 
 
 def copies_filters(_):

@@ -7,7 +7,7 @@ from hipgraph_hip import pipeline
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.schedule.scheduler import Scheduler
 from hipgraph_hip.target import Target
-from tests.convolutions import AWKWARD, LAYOUTS, WIDE, images
+from tests.convolutions import AWKWARD, LAYOUTS, WIDE, convolution, images
 from tests.tools import sample
 
 HOPPER = Target.named("sm_90a")
@@ -50,6 +50,22 @@ def test_a_convolution_off_the_hopper_loop_says_why(name, reason):
     (kernel,) = build(AWKWARD[name]()).kernels
     assert kernel.method.startswith("portable convolution loop")
     assert reason in kernel.notes[0]
+
+
+@pytest.mark.parametrize("order", LAYOUTS)
+@pytest.mark.parametrize(
+    ("channels", "taps", "stride", "depth"), [(3, 7, 2, 168), (3, 3, 1, 48), (3, 16, 16, 768), (8, 3, 1, 72)]
+)
+def test_few_channels_reach_the_hopper_loop_with_little_padding(order, channels, taps, stride, depth):
+    built = build(convolution([32, channels, 224, 224], [64, channels, taps, taps], order=order, stride=stride))
+    *copies, product = built.kernels
+    assert len(copies) == 2
+    assert product.method.startswith("Hopper")
+    assert built.groups[-1].product.node.operands[0].dims[1] == depth
+
+
+def test_few_channels_get_no_copy_that_dwarfs_the_operands():
+    assert build(convolution([32, 3, 224, 224], [8, 3, 31, 31])).workspace_size == 0
 
 
 def test_a_channel_first_network_stays_channels_last_inside():

@@ -15,6 +15,7 @@ from hipgraph.ops.pooling import ResampleMode, Resampling
 from hipgraph.ops.windows import Sliding
 from hipgraph.tensor import Tensor
 from hipgraph_hip.lowering.expansion import Expansion
+from hipgraph_hip.lowering.few_channels import folded_convolution
 from hipgraph_hip.lowering.primitives import Combine
 
 NARROW_GROUP = 4
@@ -132,7 +133,8 @@ def convolution(g: Expansion, node: Node) -> dict[str, Tensor] | None:
         pixels, filters = g.reshape(x, (*x.dims[:2], -1)), g.reshape(w, w.dims[:2])
         y = g.matmul(pixels.mT, filters.T, compute_data_type=node.compute_data_type, data_type=node.result.data_type)
         return {"y": y.mT}
-    return None
+    folded = folded_convolution(g, op, node)
+    return None if folded is None else {"y": folded}
 
 
 def is_channels_last(x: Tensor) -> bool:

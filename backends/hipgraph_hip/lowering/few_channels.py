@@ -1,0 +1,140 @@
+"""Lowering a convolution whose channels are too few to load in runs, as those of an image are.
+
+A copy of x folds taps into its channels: all those of the outer axes, and as many of the last axis as neighbouring
+windows allow. A window is then one aligned run of the copy, which overlaps the next. Both operands have zeros wherever
+they are padded for alignment, so a result meets no pixel outside its window, not even times zero.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hipgraph.data_types import DataType
+from hipgraph.layout import Dims, Strides
+from hipgraph.ops import Convolution, Node, View
+from hipgraph.tensor import Tensor
+from hipgraph_hip.lowering.expansion import Expansion
+from hipgraph_hip.memory import VECTOR_BYTES, ceil_div, round_up
+
+_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.FLOAT, DataType.INT8)
+_MOST_CHANNELS = 15
+_LEAST_MULTIPLIES = 1 << 26
+"""To repay two more launches."""
+_MOST_GROWTH = 4
+"""Of the copy's elements over those of x and y together."""
+_MOST_DEPTH_GROWTH = 3
+"""Of the tiles along k, which padding adds to. Element by element, a tile takes several times as long."""
+_TILE_DEPTH = 64
+
+
+@dataclass(frozen=True)
+class Runs(View):
+    """Cuts the last axis into runs of `length` elements that start `step` apart. They may overlap."""
+
+    kind = "runs"
+    table = ""
+
+    length: int
+    step: int
+
+    def result_dims(self, x: Tensor) -> Dims:
+        return (*x.dims[:-1], (x.dims[-1] - self.length) // self.step + 1, self.length)
+
+    def result_strides(self, dims: Dims, strides: Strides) -> Strides:
+        return (*strides[:-1], self.step * strides[-1], strides[-1])
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """One spatial axis. Each pixel of the copy holds `folded` taps: all, or a number that also divides the stride."""
+
+    positions: int
+    taps: int
+    stride: int
+    dilation: int
+    padding: int
+    folded: int
+
+    @property
+    def pixels_per_window(self) -> int:
+        return self.taps // self.folded
+
+    @property
+    def pixels_per_stride(self) -> int:
+        return 1 if self.folded == self.taps else self.stride // self.folded
+
+    @property
+    def pixels(self) -> int:
+        return (self.positions - 1) * self.pixels_per_stride + self.pixels_per_window
+
+    @property
+    def overlapping(self) -> "_Axis":
+        """With so few taps folded that windows share their pixels, if they do in x."""
+        overlaps = self.dilation == 1 and self.stride < self.taps
+        return replace(self, folded=math.gcd(self.taps, self.stride)) if overlaps else self
+
+    def places(self, g: Expansion, pixel_dim: int, tap_dim: int, dims: Dims) -> Tensor:
+        """Where in its source each element of a copy with `dims` is. Those that only pad it are outside."""
+        largest = self.positions * self.stride + (self.taps + dims[tap_dim]) * self.dilation + self.padding
+        pixel, tap = (g.counter(dims[dim], dim, len(dims), largest=largest) for dim in (pixel_dim, tap_dim))
+        places = pixel * (self.stride // self.pixels_per_stride) - self.padding + tap * self.dilation
+        return places if dims[tap_dim] == self.folded else g.where(g.cmp_lt(tap, self.folded), places, -1)
+
+
+def folded_convolution(g: Expansion, op: Convolution, node: Node) -> Tensor | None:
+    """None if the copies would not pay."""
+    (x, w), y = node.operands, node.result
+    channels, depth, run = x.dims[1], math.prod(w.dims[1:]), VECTOR_BYTES // x.data_type.size
+    is_plain = op.groups(node) == 1 and x.data_type is w.data_type and x.data_type in _TYPES
+    if not is_plain or channels > _MOST_CHANNELS or y.element_count * depth < _LEAST_MULTIPLIES:
+        return None
+    # Whole runs are all that the portable loop needs. The Hopper loop's stages would still be mostly zeros.
+    opens_hopper = g.target.arch == "sm_90a" and x.data_type.size == 2 and depth > channels
+    if channels % run == 0 and not opens_hopper:
+        return None
+    *outer, last = map(_Axis, y.dims[2:], w.dims[2:], op.stride, op.dilation, op.pre_padding, w.dims[2:])
+    for axes in ([*outer, last.overlapping], [*outer, last]):
+        pixel = _padded([channels, *(axis.folded for axis in axes)], run)
+        elements = x.dims[0] * math.prod(axis.pixels for axis in axes) * math.prod(pixel)
+        tiles = ceil_div(axes[-1].pixels_per_window * math.prod(pixel), _TILE_DEPTH)
+        is_small = elements <= _MOST_GROWTH * (x.element_count + y.element_count)
+        if is_small and tiles <= _MOST_DEPTH_GROWTH * ceil_div(depth, _TILE_DEPTH):
+            return _convolved(g, op, node, axes, pixel)
+    return None
+
+
+def _padded(extents: Sequence[int], run: int) -> Dims:
+    """The least that hold whole runs between them. Of those, the ones that can be stored in the longest pieces."""
+    choices = itertools.product(*({round_up(extent, 1 << n) for n in range(run.bit_length())} for extent in extents))
+    return min(
+        (choice for choice in choices if math.prod(choice) % run == 0),
+        key=lambda choice: (math.prod(choice), -max(math.gcd(extent, run) for extent in choice), choice),
+    )
+
+
+def _convolved(g: Expansion, op: Convolution, node: Node, axes: Sequence[_Axis], pixel: Dims) -> Tensor:
+    """By a convolution of one tap, which unlike a matmul has tiles that run on from one row of windows to the next."""
+    x, w = node.operands
+    if op.flips_filter:
+        w = w[:, :, *[slice(None, None, -1)] * len(axes)]
+    windows = _windows(g, x, axes, pixel)
+    filters = _windows(g, w, [replace(axis, positions=1, dilation=1, padding=0) for axis in axes], pixel)
+    return g.conv_fprop(windows, filters, compute_data_type=node.compute_data_type, data_type=node.result.data_type)
+
+
+def _windows(g: Expansion, x: Tensor, axes: Sequence[_Axis], pixel: Dims) -> Tensor:
+    """[N, k, positions...], as a view of a copy whose pixels are [channels, folded taps...] in some order."""
+    rank, last, run = len(axes), axes[-1], VECTOR_BYTES // x.data_type.size
+    dims = (x.dims[0], *(axis.pixels for axis in axes), *pixel)
+    channel_dim = 1 + rank
+    channels = channel_dim if pixel[0] == x.dims[1] else g.counter(pixel[0], channel_dim, len(dims))
+    places = [axis.places(g, dim, channel_dim + dim, dims) for dim, axis in enumerate(axes, start=1)]
+    # A thread stores a piece of the innermost dim. If that counts rows of x, neighbouring threads read along a row.
+    inner = sorted(range(len(dims) - 1, rank, -1), key=lambda dim: (math.gcd(dims[dim], run), dim != channel_dim))
+    order = [*range(channel_dim), *inner]
+    copy = g.permute(g.copy(g.take(x, [0, channels, *places], dims), order), order)
+    rows, size = g.reshape(copy, (*dims[:rank], -1)), math.prod(pixel)
+    runs = Runs(last.pixels_per_window * size, last.pixels_per_stride * size)
+    windows = g.primitive(runs, [rows], g.result(x.data_type, runs.result_dims(rows)))
+    return g.permute(windows, (0, channel_dim, *range(1, channel_dim)))
