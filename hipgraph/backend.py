@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import warnings
 from abc import ABC, abstractmethod
@@ -21,6 +22,7 @@ from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 
 GPU_BACKENDS = ("amd", "nvidia")
+_GROUP = "hipgraph.backends"
 
 
 @dataclass(frozen=True)
@@ -109,15 +111,22 @@ class Backend(ABC):
 
 @functools.cache
 def installed_backends() -> dict[str, metadata.EntryPoint]:
-    return {entry.name: entry for entry in metadata.entry_points(group="hipgraph.backends")}
+    return {entry.name: entry for entry in metadata.entry_points(group=_GROUP)}
+
+
+@functools.cache
+def _own_backends() -> dict[str, metadata.EntryPoint]:
+    """Finding these reads one file, where finding all reads one for each installed package."""
+    ours = itertools.islice(metadata.distributions(name="hipgraph"), 1)
+    return {entry.name: entry for package in ours for entry in package.entry_points.select(group=_GROUP)}
 
 
 def load_backend(name: str) -> Backend:
-    installed = installed_backends()
-    if name not in installed:
-        known = ", ".join(sorted(installed)) or "none, so install hipgraph with pip"
+    entry = _own_backends().get(name) or installed_backends().get(name)
+    if entry is None:
+        known = ", ".join(sorted(installed_backends())) or "none, so install hipgraph with pip"
         raise BackendError(f"there is no backend {name!r}; the installed ones are: {known}")
-    backend: Backend = installed[name].load()
+    backend: Backend = entry.load()
     return backend
 
 
