@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 from typing import Any
 
 from hipgraph.errors import BackendError
@@ -30,7 +31,8 @@ def _opened(name: str, harmless_call: str) -> Any:
     try:
         getattr(module, harmless_call)()
     except RuntimeError as error:
-        raise BackendError(f"cannot load ROCm's {name} library ({error}); {_FINDING_ROCM}") from None
+        cause = re.sub(r"\bb'([^']*)'", r"\1", str(error))  # hip-python prints its paths as bytes
+        raise BackendError(f"cannot load ROCm's {name} library ({cause}); {_FINDING_ROCM}") from None
     return module
 
 
