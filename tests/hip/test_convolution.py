@@ -60,6 +60,7 @@ def test_few_channels_reach_the_hopper_loop_with_little_padding(order, channels,
     built = build(convolution([32, channels, 224, 224], [64, channels, taps, taps], order=order, stride=stride))
     *copies, product = built.kernels
     assert len(copies) == 2
+    assert not any("x 1 elements" in copy.method for copy in copies)
     assert product.method.startswith("Hopper")
     assert built.groups[-1].product.node.operands[0].dims[1] == depth
 

@@ -6,7 +6,7 @@ from functools import partial
 from hipgraph_hip.arguments import Arguments
 from hipgraph_hip.expression import write_expression
 from hipgraph_hip.fusion.axes import leaves
-from hipgraph_hip.fusion.group import Access, Group, Place
+from hipgraph_hip.fusion.group import Access, Fetch, Group, Place
 from hipgraph_hip.kernel import Candidates, Kernel, kernel_name, write_source
 from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.runtime.interface import Geometry
@@ -54,7 +54,8 @@ def _is_square(group: Group) -> bool:
     """As attention's scores and masks are. Each new sequence length brings one, so they share a few kernels."""
     strides = group.main_store.strides
     extents = [axis.extent for axis in sorted(leaves(group.axes), key=lambda axis: abs(strides.get(axis, math.inf)))]
-    return len(extents) > 1 and extents[0] == extents[1]
+    is_gather = any(isinstance(load, Fetch) for load in group.loads)  # of square windows, more likely
+    return len(extents) > 1 and extents[0] == extents[1] and not is_gather
 
 
 def _steps(group: Group, elements: int) -> int:
