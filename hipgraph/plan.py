@@ -116,7 +116,8 @@ class Plan:
         return self._executable.explain()
 
     def __repr__(self) -> str:
-        return f"<plan for {self.backend}: {len(self.kernels)} kernels, {self.workspace_size:,} bytes of workspace>"
+        kernels = f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
+        return f"<plan for {self.backend}: {kernels}, {self.workspace_size:,} bytes of workspace>"
 
 
 def compile_program(backend: str, program: Program, options: Options) -> Plan:
