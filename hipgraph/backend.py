@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,14 +15,17 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from hipgraph import packing
 from hipgraph.data_types import Number
 from hipgraph.device import Device
 from hipgraph.errors import BackendError
 from hipgraph.layout import Strides
 from hipgraph.program import Program
-from hipgraph.tensor import Tensor
+from hipgraph.tensor import DEFAULT_ALIGNMENT, Tensor
 
 GPU_BACKENDS = ("amd", "nvidia")
+IMPORT_TIME = time.time()
+"""A file of hipgraph that has changed since then may not be what this process runs."""
 _GROUP = "hipgraph.backends"
 
 
@@ -72,6 +76,11 @@ class Placement(NamedTuple):
     """The largest power of two, up to 16, that divides its address."""
     length: int | None = None
     """The elements in a ragged tensor's array, if fewer than its dims say."""
+
+
+def declared_placements(program: Program) -> dict[Tensor, Placement]:
+    tensors = (*program.inputs, *program.outputs)
+    return {t: Placement(packing.as_bytes(t).strides, DEFAULT_ALIGNMENT) for t in tensors if not t.is_runtime_scalar}
 
 
 class Launcher(Protocol):

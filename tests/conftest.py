@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tools import CHECKOUT
+from tests.tools import CHECKOUT, always_building
 
 # Each core has a worker of its own, which inherits this. Their threads would only compete.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -22,6 +22,6 @@ def shared() -> Path:
 @pytest.fixture(scope="session", autouse=True)
 def temporary_kernel_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
     """Keeps the tests, and the processes that they start, out of the user's cache."""
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, always_building():
         patch.setenv("HIPGRAPH_CACHE_DIR", str(tmp_path_factory.mktemp("kernel-cache")))
         yield

@@ -3,6 +3,7 @@
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -14,6 +15,11 @@ TESTS_ALL = os.environ.get("HIPGRAPH_TEST_ALL") == "1"
 
 def sample(cases, *, usually):
     return list(cases if TESTS_ALL else usually)
+
+
+def always_building():
+    """Tests patch tiles, limits and kernel files in memory, and a blueprint from the disk would hide that."""
+    return mock.patch("hipgraph_hip.backend.remembered", lambda _facts, build: build())
 
 
 def require(condition: object, reason: str) -> None:

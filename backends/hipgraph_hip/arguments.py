@@ -8,11 +8,10 @@ from typing import TypeAlias
 from hipgraph.data_types import Number
 from hipgraph.tensor import Tensor
 from hipgraph_hip.memory import Array, round_up
+from hipgraph_hip.runtime.interface import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 
 MOST_ARGUMENT_BYTES = 4096
 """What every driver takes for one launch."""
-TENSOR_MAP_BYTES = 128
-TENSOR_MAP_ALIGNMENT = 64
 
 _FORMATS = {"int": "i", "u32": "I", "i64": "q", "float": "f", "double": "d"}
 

@@ -53,7 +53,10 @@ class Autotuner:
 
     def _fastest(self, group: Group, kernels: Sequence[Kernel]) -> int:
         binaries = compile_all(self.compiler, self.gpu.target, [kernel.source for kernel in kernels])
-        launchers = [HipLauncher(self.gpu, [k], [b], self.inputs, 0) for k, b in zip(kernels, binaries, strict=True)]
+        launchers = [
+            HipLauncher(self.gpu, [kernel.as_launch(self.inputs)], [binary], self.inputs, 0)
+            for kernel, binary in zip(kernels, binaries, strict=True)
+        ]
         arguments, _memory = self._random_arguments(group)
 
         def seconds(launcher: HipLauncher, launches: int) -> float:

@@ -2,28 +2,30 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
-from hipgraph import packing
-from hipgraph.backend import DeviceExecutable, Launcher, Options, Placement
+from hipgraph import ops, packing
+from hipgraph.backend import DeviceExecutable, Launcher, Options, Placement, declared_placements
+from hipgraph.offline import Card, Compiled, FusedGroup, OfflineBackend
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
-from hipgraph_hip.autotune import Autotuner
-from hipgraph_hip.cache import compile_all
-from hipgraph_hip.explain import explain
+from hipgraph_hip.blueprint import Blueprint, remembered
+from hipgraph_hip.cache import compile_all, fill
 from hipgraph_hip.launch import HipLauncher
-from hipgraph_hip.offline import OfflineHipBackend
-from hipgraph_hip.pipeline import Build, Chooser, build, declared_placements, first_candidate
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.runtime.interface import Compiler, Gpu, Runtime
-from hipgraph_hip.schedule.scheduler import Scheduler
-from hipgraph_hip.sparse_check import sparse_fault
 from hipgraph_hip.target import Target
 
+if TYPE_CHECKING:
+    from hipgraph_hip.builder import Builder
+    from hipgraph_hip.pipeline import Build
+
 _MOST_VARIANTS = 32
+_Placements: TypeAlias = tuple[tuple[Tensor, Placement], ...]
 
 
-class HipBackend(OfflineHipBackend):
+class HipBackend(OfflineBackend):
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
@@ -32,56 +34,74 @@ class HipBackend(OfflineHipBackend):
 
     def describe(self) -> str:
         gpu = self.runtime.gpu(None)
-        return f"{_place(gpu)}, compiling with {self.runtime.compiler().identity(gpu.target)}"
+        return f"{gpu.label}, compiling with {self.runtime.compiler().identity(gpu.target)}"
 
     def compile(self, program: Program, options: Options) -> "HipExecutable":
         return HipExecutable(program, options, self.runtime.gpu(options.device), self.runtime.compiler())
 
-    def build(self, program: Program, options: Options, target: Target) -> Build:
+    def build(self, program: Program, options: Options, target: Target) -> "Build":
         """The kernels for any target, not compiled yet. It needs no GPU."""
-        scheduler = Scheduler(Policy.from_environment(target, tf32=options.tf32))
-        return build(program, scheduler, declared_placements(program), fuses=options.fuse)
+        return _offline(program, options, target).build()
+
+    def fused_groups(self, program: Program, options: Options, card: Card) -> list[FusedGroup]:
+        return _offline(program, options, Target.named(*card)).fused_groups()
+
+    def fill_cache(self, program: Program, options: Options, card: Card) -> list[Path]:
+        target = Target.named(*card)
+        sources = [kernel.source for kernel in self.build(program, options, target).kernels]
+        return fill(self.runtime.compiler(), target, sources)
+
+    def compile_offline(self, program: Program, options: Options, card: Card, keys: Mapping[Tensor, str]) -> Compiled:
+        return _offline(program, options, Target.named(*card)).compile_offline(self.runtime.compiler(), keys)
 
 
 class HipExecutable(DeviceExecutable):
     """Compiles for the declared strides at once, and for any others when a call first brings them."""
 
     def __init__(self, program: Program, options: Options, gpu: Gpu, compiler: Compiler) -> None:
-        self.device = self._gpu = gpu
+        self.device = gpu
         policy = Policy.from_environment(gpu.target, tf32=options.tf32)
-        if gpu.target.vendor == "amd":
-            policy = replace(policy, sparse_fault=functools.partial(sparse_fault, gpu, compiler))
-        scheduler = Scheduler(policy)
-        slot_count = len(program.inputs) + len(program.outputs)
-        choose: Chooser = Autotuner(gpu, compiler, program.inputs, slot_count) if options.autotune else first_candidate
+        tries_sparse = gpu.target.vendor == "amd" and any(isinstance(n.op, ops.SparseMatmul) for n in program.nodes)
 
         @functools.lru_cache(_MOST_VARIANTS)
-        def variant(
-            placements: frozenset[tuple[Tensor, Placement]], in_place: tuple[tuple[Tensor, Tensor], ...]
-        ) -> tuple[Build, Launcher]:
+        def variant(placements: _Placements, in_place: tuple[tuple[Tensor, Tensor], ...]) -> tuple[Blueprint, Launcher]:
             # Only the declared variant is tuned: a call may be in a stream capture, where nothing can be timed.
-            is_declared = placements == declared and not in_place
-            chooser = choose if is_declared else first_candidate
-            built = build(program, scheduler, dict(placements), in_place, fuses=options.fuse, choose=chooser)
-            binaries = compile_all(compiler, gpu.target, [kernel.source for kernel in built.kernels])
-            return built, HipLauncher(gpu, built.kernels, binaries, program.inputs, built.workspace_size)
+            tunes = options.autotune and placements == declared and not in_place
+
+            def build() -> Blueprint:
+                builder = _builder(program, options, policy)
+                return builder.blueprint(gpu, compiler, dict(placements), in_place, tunes=tunes)
+
+            facts = gpu.name, policy, options.fuse, program.tensors, program.nodes, placements, in_place
+            # What comes of trying kernels on the card does not follow from the facts.
+            blueprint = build() if tunes or tries_sparse else remembered(facts, build)
+            binaries = compile_all(compiler, gpu.target, [launch.source for launch in blueprint.launches])
+            return blueprint, HipLauncher(gpu, blueprint.launches, binaries, program.inputs, blueprint.workspace_size)
 
         self._variant = variant
-        declared = _normalized(declared_placements(program))
-        self._declared = declared
-        self._build, self._launcher = variant(declared, ())
-        self.kernels = self._build.kernels
-        self.workspace_size = self._build.workspace_size
+        self._declared = declared = _normalized(declared_placements(program))
+        (self.kernels, self.workspace_size, self._explanation), self._launcher = variant(declared, ())
 
     def specialize(self, placements: Mapping[Tensor, Placement], in_place: Sequence[tuple[Tensor, Tensor]]) -> Launcher:
         key = _normalized(placements)
         return self._launcher if key == self._declared and not in_place else self._variant(key, tuple(in_place))[1]
 
     def explain(self) -> str:
-        return explain(self._build, _place(self._gpu))
+        return self._explanation
 
 
-def _normalized(placements: Mapping[Tensor, Placement]) -> frozenset[tuple[Tensor, Placement]]:
+def _builder(program: Program, options: Options, policy: Policy) -> "Builder":
+    # Importing the pipeline takes several times as long as all the rest of a start from the cache.
+    from hipgraph_hip.builder import Builder
+
+    return Builder(program, policy, fuses=options.fuse)
+
+
+def _offline(program: Program, options: Options, target: Target) -> "Builder":
+    return _builder(program, options, Policy.from_environment(target, tf32=options.tf32))
+
+
+def _normalized(placements: Mapping[Tensor, Placement]) -> _Placements:
     """The stride of a dim of size 1 means nothing, and libraries differ on it."""
 
     def strides(tensor: Tensor) -> tuple[int, ...]:
@@ -90,8 +110,5 @@ def _normalized(placements: Mapping[Tensor, Placement]) -> frozenset[tuple[Tenso
             for dim, s in zip(packing.as_bytes(tensor).dims, placements[tensor].strides, strict=True)
         )
 
-    return frozenset((tensor, found._replace(strides=strides(tensor))) for tensor, found in placements.items())
-
-
-def _place(gpu: Gpu) -> str:
-    return f"{gpu.name} ({gpu.target.arch})"
+    tensors = sorted(placements, key=lambda tensor: tensor.uid)
+    return tuple((tensor, placements[tensor]._replace(strides=strides(tensor))) for tensor in tensors)

@@ -1,4 +1,4 @@
-"""The disk cache of compiled kernels and tuning results. Whatever goes wrong with it only costs time."""
+"""The disk cache of compiled kernels, blueprints and tuning results. Whatever goes wrong with it only costs time."""
 
 import contextlib
 import hashlib
@@ -26,17 +26,23 @@ def cache_folder() -> Path:
         raise BackendError("this user has no home folder for the kernel cache; set HIPGRAPH_CACHE_DIR") from None
 
 
+def load(kind: str, key: Sequence[str]) -> bytes | None:
+    """The entry for `key`, unless it is missing or damaged."""
+    with contextlib.suppress(BackendError):
+        return _read(_path(kind, key))
+    return None
+
+
+def store(kind: str, key: Sequence[str], content: bytes) -> None:
+    with contextlib.suppress(BackendError, OSError):
+        _write(_path(kind, key), content)
+
+
 def cached(kind: str, key: Sequence[str], make: Callable[[], bytes]) -> bytes:
     """The entry for `key`, made and saved first if it is missing or damaged."""
-    try:
-        path = _path(kind, key)
-    except BackendError:
-        return make()
-    content = _read(path)
+    content = load(kind, key)
     if content is None:
-        content = make()
-        with contextlib.suppress(OSError):
-            _write(path, content)
+        store(kind, key, content := make())
     return content
 
 

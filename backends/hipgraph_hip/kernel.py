@@ -2,16 +2,20 @@
 
 import functools
 import re
+import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from importlib import resources
 from typing import TypeAlias
 
 from hipgraph.ops import Node, View
-from hipgraph_hip.arguments import Arguments
+from hipgraph.tensor import Tensor
+from hipgraph_hip.arguments import Arguments, TensorMap
 from hipgraph_hip.fusion.group import Group
+from hipgraph_hip.launch import Blank, Launch
 from hipgraph_hip.lowering.primitives import origin_of
-from hipgraph_hip.runtime.interface import Geometry
+from hipgraph_hip.memory import Array
+from hipgraph_hip.runtime.interface import Geometry, TensorMapShape
 from hipgraph_hip.target import Target
 
 _MOST_OPS_IN_NAME = 4
@@ -28,6 +32,25 @@ class Kernel:
     """How it works, for `explain`."""
     notes: tuple[str, ...] = ()
     """Why it is not faster."""
+
+    def as_launch(self, inputs: Sequence[Tensor]) -> Launch:
+        """`inputs` are the program's, among which a runtime scalar has its slot."""
+        template, numbers, maps = bytearray(self.arguments.size), [], []
+        for each in self.arguments.fields:
+            for number, content in enumerate(each.contents):
+                offset = each.offset + number * struct.calcsize(each.format)
+                match content:
+                    case Array(buffer):
+                        numbers.append(Blank(offset, each.format, buffer.slot, content.displacement))
+                    case Tensor():
+                        numbers.append(Blank(offset, each.format, inputs.index(content)))
+                    case TensorMap(array, dims, byte_strides, box, walk):
+                        im2col = astuple(walk) if walk else None
+                        shape = TensorMapShape(array.data_type.size, dims, byte_strides, box, im2col)
+                        maps.append((Blank(offset, each.format, array.buffer.slot, array.displacement), shape))
+                    case _:
+                        struct.pack_into(each.format, template, offset, content)
+        return Launch(self.name, self.source, self.method, self.geometry, bytes(template), numbers, maps)
 
 
 Candidates: TypeAlias = Sequence[Callable[[], Kernel]]

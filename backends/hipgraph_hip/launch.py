@@ -4,14 +4,12 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from hipgraph.data_types import Number
 from hipgraph.tensor import Tensor
-from hipgraph_hip.arguments import TENSOR_MAP_ALIGNMENT, TensorMap
-from hipgraph_hip.kernel import Kernel
-from hipgraph_hip.memory import Array
-from hipgraph_hip.runtime.interface import Enqueue, Gpu
+from hipgraph_hip.runtime.interface import TENSOR_MAP_ALIGNMENT, Enqueue, Geometry, Gpu, TensorMapShape
 from hipgraph_hip.runtime.nvidia import NvidiaGpu
 
 # Allocators hand the same addresses out again and again, so most calls find their arguments already packed.
@@ -19,29 +17,40 @@ _MOST_PACKED_CALLS = 64
 _ADDRESS = struct.Struct("Q")
 
 
-class _Launch:
-    """One kernel, with all of its arguments that no call changes already in place."""
+class Blank(NamedTuple):
+    """A place in a kernel's argument that each call fills, with an address or a runtime scalar."""
 
-    def __init__(self, gpu: Gpu, kernel: Kernel, binary: bytes, scalar_slots: Mapping[Tensor, int]) -> None:
-        self.enqueue = gpu.load(binary, kernel.name, kernel.geometry)
-        self._template = bytearray(kernel.arguments.size)
-        self._numbers: list[tuple[Callable[..., None], int, int, int]] = []
-        self._maps: list[tuple[Callable[[int, int], None], int, Array]] = []
-        for field in kernel.arguments.fields:
-            element = struct.Struct(field.format)
-            for number, content in enumerate(field.contents):
-                offset = field.offset + number * element.size
-                match content:
-                    case Array():
-                        self._numbers.append((element.pack_into, offset, content.buffer.slot, content.displacement))
-                    case Tensor():
-                        self._numbers.append((element.pack_into, offset, scalar_slots[content], 0))
-                    case TensorMap():
-                        assert isinstance(gpu, NvidiaGpu)
-                        element.pack_into(self._template, offset, gpu.encode_tensor_map(content))
-                        self._maps.append((gpu.point_tensor_map, offset, content.array))
-                    case _:
-                        element.pack_into(self._template, offset, content)
+    offset: int
+    format: str
+    """For the `struct` module."""
+    slot: int
+    """Which of the launcher's arguments goes there."""
+    displacement: int = 0
+
+
+class Launch(NamedTuple):
+    """A `Kernel` as plain data, which is all that running it takes."""
+
+    name: str
+    source: str
+    method: str
+    geometry: Geometry
+    template: bytes
+    """Its argument, with the numbers that no call changes."""
+    numbers: Sequence[Blank]
+    tensor_maps: Sequence[tuple[Blank, TensorMapShape]]
+
+
+class _LoadedLaunch:
+    def __init__(self, gpu: Gpu, launch: Launch, binary: bytes) -> None:
+        self.enqueue = gpu.load(binary, launch.name, launch.geometry)
+        self._template = bytearray(launch.template)
+        self._numbers = [(struct.Struct(b.format).pack_into, b.offset, b.slot, b.displacement) for b in launch.numbers]
+        self._maps = []
+        for blank, shape in launch.tensor_maps:
+            assert isinstance(gpu, NvidiaGpu)
+            struct.pack_into(blank.format, self._template, blank.offset, gpu.encode_tensor_map(shape))
+            self._maps.append((gpu.point_tensor_map, blank.offset, blank.slot, blank.displacement))
         # Room for `kernelParams`, which is the struct's address, and for aligning the struct after it.
         self._block_type = ctypes.c_char * (_ADDRESS.size + TENSOR_MAP_ALIGNMENT + len(self._template))
 
@@ -54,8 +63,8 @@ class _Launch:
         memoryview(block).cast("B")[start : start + len(self._template)] = self._template
         for pack_into, offset, slot, displacement in self._numbers:
             pack_into(block, start + offset, arguments[slot] + displacement if displacement else arguments[slot])
-        for point, offset, array in self._maps:
-            point(address + start + offset, int(arguments[array.buffer.slot]) + array.displacement)
+        for point, offset, slot, displacement in self._maps:
+            point(address + start + offset, int(arguments[slot]) + displacement)
         return self.enqueue, address, block
 
 
@@ -65,19 +74,18 @@ class HipLauncher:
     def __init__(
         self,
         gpu: Gpu,
-        kernels: Sequence[Kernel],
+        launches: Sequence[Launch],
         binaries: Sequence[bytes],
         inputs: Sequence[Tensor],
         workspace_size: int,
     ) -> None:
         self.workspace_size = workspace_size
-        slots = {tensor: slot for slot, tensor in enumerate(inputs)}
-        launches = [_Launch(gpu, kernel, binary, slots) for kernel, binary in zip(kernels, binaries, strict=True)]
-        self._float_slots = [slots[t] for t in inputs if t.is_runtime_scalar and t.data_type.is_floating]
+        loaded = [_LoadedLaunch(gpu, launch, binary) for launch, binary in zip(launches, binaries, strict=True)]
+        self._float_slots = [slot for slot, t in enumerate(inputs) if t.is_runtime_scalar and t.data_type.is_floating]
 
         @functools.lru_cache(_MOST_PACKED_CALLS)
         def pack(arguments: tuple[Number, ...], _signs: object) -> list[tuple[Enqueue, int, object]]:
-            return [launch.pack(arguments) for launch in launches]
+            return [launch.pack(arguments) for launch in loaded]
 
         self._pack = pack
 

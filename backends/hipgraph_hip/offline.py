@@ -1,47 +1,22 @@
-"""Work for a GPU that need not be present: fusing, filling the cache, and describing launches for someone else."""
+"""Describing a build's launches for someone else, on a GPU that need not be present."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from hipgraph.backend import Options
-from hipgraph.offline import Card, Compiled, CompiledKernel, FusedGroup, OfflineBackend
+from hipgraph.offline import Compiled, CompiledKernel
 from hipgraph.program import Program
 from hipgraph.tensor import Tensor
 from hipgraph_hip.arguments import Content, TensorMap
-from hipgraph_hip.cache import fill
-from hipgraph_hip.kernel import Kernel, origins
+from hipgraph_hip.kernel import Kernel
 from hipgraph_hip.memory import Array
 from hipgraph_hip.pipeline import Build
-from hipgraph_hip.runtime.interface import Compiler, Runtime
+from hipgraph_hip.runtime.interface import Compiler
 from hipgraph_hip.target import Target
 
 _BINARY_SUFFIXES = {"amd": ".co", "nvidia": ".cubin"}
-
-
-class OfflineHipBackend(OfflineBackend):
-    runtime: Runtime
-
-    @abstractmethod
-    def build(self, program: Program, options: Options, target: Target) -> Build: ...
-
-    def fused_groups(self, program: Program, options: Options, card: Card) -> list[FusedGroup]:
-        build = self.build(program, options, Target.named(*card))
-        pairs = zip(build.groups, build.kernels, strict=True)
-        return [FusedGroup(kernel.method, origins(group)) for group, kernel in pairs]
-
-    def fill_cache(self, program: Program, options: Options, card: Card) -> list[Path]:
-        target = Target.named(*card)
-        sources = [kernel.source for kernel in self.build(program, options, target).kernels]
-        return fill(self.runtime.compiler(), target, sources)
-
-    def compile_offline(self, program: Program, options: Options, card: Card, keys: Mapping[Tensor, str]) -> Compiled:
-        target = Target.named(*card)
-        return compile_build(program, self.build(program, options, target), self.runtime.compiler(), target, keys)
 
 
 def compile_build(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from hipgraph import layout, packing
-from hipgraph.backend import Placement
+from hipgraph.backend import Placement, declared_placements
 from hipgraph.building.draft import copy_node
 from hipgraph.ops import Node
 from hipgraph.program import Program
@@ -20,7 +20,7 @@ from hipgraph_hip.fusion.placer import FusionRules
 from hipgraph_hip.kernel import Candidates, Kernel
 from hipgraph_hip.lowering.lower import lower
 from hipgraph_hip.lowering.packing import carrier, with_packing
-from hipgraph_hip.memory import VECTOR_BYTES, Array, Buffer, ceil_div, plan_workspace
+from hipgraph_hip.memory import Array, Buffer, ceil_div, plan_workspace
 from hipgraph_hip.schedule.scheduler import Scheduler
 
 Chooser: TypeAlias = Callable[[Group, Candidates], Kernel]
@@ -36,11 +36,6 @@ class Build:
     workspace_size: int
 
 
-def declared_placements(program: Program) -> dict[Tensor, Placement]:
-    tensors = (*program.inputs, *program.outputs)
-    return {t: Placement(packing.as_bytes(t).strides, VECTOR_BYTES) for t in tensors if not t.is_runtime_scalar}
-
-
 def first_candidate(group: Group, candidates: Candidates) -> Kernel:
     return candidates[0]()
 
@@ -48,12 +43,13 @@ def first_candidate(group: Group, candidates: Candidates) -> Kernel:
 def build(
     program: Program,
     scheduler: Scheduler,
-    placements: Mapping[Tensor, Placement],
+    placements: Mapping[Tensor, Placement] | None = None,
     in_place: Sequence[tuple[Tensor, Tensor]] = (),
     *,
     fuses: bool = True,
     choose: Chooser = first_candidate,
 ) -> Build:
+    placements = placements or declared_placements(program)
     arrays, carriers = {}, {}
     for slot, tensor in enumerate((*program.inputs, *program.outputs)):
         if tensor in placements:

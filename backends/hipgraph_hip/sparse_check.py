@@ -15,7 +15,7 @@ from hipgraph.ops.sparse import GROUP, POSITION_PAIRS
 from hipgraph.program import Program
 from hipgraph_hip.cache import compile_all
 from hipgraph_hip.launch import HipLauncher
-from hipgraph_hip.pipeline import build, declared_placements
+from hipgraph_hip.pipeline import build
 from hipgraph_hip.policy import Policy
 from hipgraph_hip.runtime.interface import Compiler, Gpu
 from hipgraph_hip.schedule.scheduler import Scheduler
@@ -54,7 +54,7 @@ def _tried(gpu: Gpu, compiler: Compiler, a: DataType, b: DataType) -> str | None
     found, wanted = (_run(g._program, inputs, policy, gpu, compiler) for policy in (sparse, expanding))
     if np.array_equal(found, wanted):
         return None
-    fault = f"the sparse instruction for {a} by {b} gave wrong results on {gpu.name} ({gpu.target.arch})"
+    fault = f"the sparse instruction for {a} by {b} gave wrong results on {gpu.label}"
     advice = (
         "so sparse matmuls expand their tiles, which is slower; please report it with `hipgraph doctor --self-test`"
     )
@@ -63,7 +63,7 @@ def _tried(gpu: Gpu, compiler: Compiler, a: DataType, b: DataType) -> str | None
 
 
 def _run(program: Program, inputs: list[NDArray[Any]], policy: Policy, gpu: Gpu, compiler: Compiler) -> NDArray[Any]:
-    kernels = build(program, Scheduler(policy), declared_placements(program)).kernels
+    kernels = [kernel.as_launch(program.inputs) for kernel in build(program, Scheduler(policy)).kernels]
     binaries = compile_all(compiler, gpu.target, [kernel.source for kernel in kernels])
     result = np.full((_ROWS, _COLUMNS), np.nan, np.float32)
     copies = [Allocation(gpu, array.nbytes) for array in (*inputs, result)]

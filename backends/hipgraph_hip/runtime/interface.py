@@ -1,12 +1,15 @@
 """What each vendor's runtime provides. Every failure is a BackendError that names its cause."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from hipgraph.device import Device
 from hipgraph.offline import Usage
 from hipgraph_hip.target import Target
+
+TENSOR_MAP_BYTES = 128
+TENSOR_MAP_ALIGNMENT = 64
 
 
 class Geometry(NamedTuple):
@@ -16,6 +19,17 @@ class Geometry(NamedTuple):
     threads: int
     shared_memory: int = 0
     """Bytes of dynamic shared memory (LDS)."""
+
+
+class TensorMapShape(NamedTuple):
+    """All of an `arguments.TensorMap` but the address, in plain numbers."""
+
+    element_size: int
+    dims: Sequence[int]
+    byte_strides: Sequence[int]
+    box: Sequence[int]
+    im2col: Sequence[Sequence[int]] | None
+    """Its lower and upper corner, and its steps."""
 
 
 Enqueue: TypeAlias = Callable[[int, int], None]
@@ -41,6 +55,10 @@ class Compiler(ABC):
 class Gpu(Device):
     name: str
     target: Target
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.target.arch})"
 
     @abstractmethod
     def load(self, binary: bytes, entry: str, geometry: Geometry) -> Enqueue:

@@ -10,8 +10,7 @@ from typing import Any
 
 from hipgraph.device import Location
 from hipgraph.errors import BackendError
-from hipgraph_hip.arguments import TENSOR_MAP_BYTES, TensorMap
-from hipgraph_hip.runtime.interface import Compiler, Enqueue, Geometry, Gpu, Runtime
+from hipgraph_hip.runtime.interface import TENSOR_MAP_BYTES, Compiler, Enqueue, Geometry, Gpu, Runtime, TensorMapShape
 from hipgraph_hip.runtime.nvidia_compiler import INSTALL_HINT, Nvrtc
 from hipgraph_hip.target import Target
 
@@ -138,16 +137,16 @@ class NvidiaGpu(Gpu):
                 _checked(driver.cuEventDestroy(start), doing)
                 _checked(driver.cuEventDestroy(end), doing)
 
-    def encode_tensor_map(self, tensor_map: TensorMap) -> bytes:
-        driver, walk = self._driver, tensor_map.im2col
+    def encode_tensor_map(self, tensor_map: TensorMapShape) -> bytes:
+        driver, size = self._driver, tensor_map.element_size
         box: list[object]
-        if walk:
-            encode, steps = driver.cuTensorMapEncodeIm2col, (1, *walk.steps, 1)
-            box = [[*walk.lower], [*walk.upper], *tensor_map.box]
+        if tensor_map.im2col:
+            lower, upper, window_steps = tensor_map.im2col
+            encode, steps = driver.cuTensorMapEncodeIm2col, (1, *window_steps, 1)
+            box = [[*lower], [*upper], *tensor_map.box]
         else:
             encode, steps = driver.cuTensorMapEncodeTiled, (1,) * len(tensor_map.dims)
             box = [[*map(driver.cuuint32_t, tensor_map.box)]]
-        size = tensor_map.array.data_type.size
         types, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
         is_swizzled = tensor_map.box[0] * size == _SWIZZLED_LINE_BYTES
         encoded = self._call(

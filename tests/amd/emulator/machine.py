@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 from tests.amd.tools import CLANG, DEVICE_LIBRARIES, HIP_PYTHONS, ROCM_LIBRARIES, require_tools
+from tests.tools import always_building
 
 # Beyond the hipRTC that conda-forge has.
 _NEED_CLANG = ("gfx950",)
@@ -81,7 +82,7 @@ def _keep_sources(source_file):
 def _call(function, arguments, named):
     if _stand_in:
         _stand_in.forget()
-    with mock.patch.dict(os.environ):
+    with mock.patch.dict(os.environ), always_building():
         try:
             return function(_stand_in, *arguments, **named)
         except BaseException as error:

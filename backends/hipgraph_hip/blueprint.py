@@ -1,0 +1,93 @@
+"""What a build comes to, and keeping that on disk, so that the next process need not even import the pipeline."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from typing import NamedTuple
+
+import hipgraph
+import hipgraph_hip
+from hipgraph.backend import IMPORT_TIME
+from hipgraph_hip import cache
+from hipgraph_hip.launch import Blank, Launch
+from hipgraph_hip.runtime.interface import Geometry, TensorMapShape
+
+_BLUEPRINTS = "blueprints"
+_SOURCES = "sources"
+"""Each is 50 KB or so and serves many sizes, so a blueprint only names it."""
+
+
+class Blueprint(NamedTuple):
+    launches: Sequence[Launch]
+    workspace_size: int
+    explanation: str
+
+
+def remembered(facts: object, make: Callable[[], Blueprint]) -> Blueprint:
+    """What `make` gave when it last had these facts and this very hipgraph. Nothing else may decide what it gives."""
+    installation = _installation()
+    if installation is None:
+        return make()
+    key = installation, json.dumps(facts, default=_spelled_out)
+    blueprint = _load(key)
+    if blueprint is None:
+        _store(key, blueprint := make())
+    return blueprint
+
+
+def _spelled_out(fact: object) -> object:
+    if is_dataclass(fact):  # A repr may leave fields out.
+        names = [field.name for field in fields(fact) if field.compare and not field.name.startswith("_")]
+        return [type(fact).__name__, *(getattr(fact, name) for name in names)]
+    return dict(fact) if isinstance(fact, Mapping) else repr(fact)
+
+
+@functools.cache
+def _installation() -> str | None:
+    """Changes whenever one of our files does. None where the files say nothing of the code that is running."""
+    try:
+        files = dict(file for folder in (*hipgraph.__path__, *hipgraph_hip.__path__) for file in _files_in(folder))
+    except OSError:  # as in an archive
+        return None
+    if any(status.st_ctime > IMPORT_TIME for status in files.values()):
+        return None
+    return repr(sorted((path, status.st_size, status.st_mtime, status.st_ctime) for path, status in files.items()))
+
+
+def _files_in(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    for entry in os.scandir(folder):
+        if not entry.is_dir():
+            yield entry.path, entry.stat()
+        elif entry.name != "__pycache__":
+            yield from _files_in(entry.path)
+
+
+def _store(key: Sequence[str], blueprint: Blueprint) -> None:
+    digests = {}
+    for source in {launch.source for launch in blueprint.launches}:
+        digests[source] = hashlib.sha256(source.encode()).hexdigest()
+        cache.cached(_SOURCES, [digests[source]], source.encode)
+    launches = [launch._replace(source=digests[launch.source]) for launch in blueprint.launches]
+    cache.store(_BLUEPRINTS, key, json.dumps(blueprint._replace(launches=launches), default=bytes.hex).encode())
+
+
+def _load(key: Sequence[str]) -> Blueprint | None:
+    entry = cache.load(_BLUEPRINTS, key)
+    if entry is None:
+        return None
+    rows, workspace_size, explanation = json.loads(entry)
+    launches, sources = [], {}
+    for name, digest, method, geometry, template, numbers, maps in rows:
+        if digest not in sources:
+            if (source := cache.load(_SOURCES, [digest])) is None:
+                return None
+            sources[digest] = source.decode()
+        numbers = [Blank(*blank) for blank in numbers]
+        maps = [(Blank(*blank), TensorMapShape(*shape)) for blank, shape in maps]
+        launches.append(
+            Launch(name, sources[digest], method, Geometry(*geometry), bytes.fromhex(template), numbers, maps)
+        )
+    return Blueprint(launches, workspace_size, explanation)

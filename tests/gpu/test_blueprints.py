@@ -1,0 +1,21 @@
+import pytest
+
+import hipgraph_hip.backend
+from hipgraph_hip.blueprint import remembered
+from tests.convolutions import convolution
+from tests.gpu.tools import assert_agrees
+from tests.matmuls import gated
+
+GRAPHS = {
+    "matmul": lambda: gated(256, 256, 256, "bfloat16"),
+    "convolution": lambda: convolution([5, 72, 19, 13], [264, 72, 3, 2], "float16", padding=1, stride=[2, 1]),
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_plan_from_the_disk_cache_runs_without_a_build(backend, monkeypatch, name):
+    monkeypatch.setattr(hipgraph_hip.backend, "remembered", remembered)
+    GRAPHS[name]().compile(backend)
+    monkeypatch.setattr(hipgraph_hip.backend, "_builder", None)
+    graph = GRAPHS[name]()
+    assert_agrees(graph, graph.compile(backend))
