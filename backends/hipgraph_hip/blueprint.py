@@ -52,9 +52,9 @@ def _installation() -> str | None:
         files = dict(file for folder in (*hipgraph.__path__, *hipgraph_hip.__path__) for file in _files_in(folder))
     except OSError:  # as in an archive
         return None
-    if any(status.st_ctime > IMPORT_TIME for status in files.values()):
+    if any(each.st_ctime > IMPORT_TIME for each in files.values()):
         return None
-    return repr(sorted((path, status.st_size, status.st_mtime, status.st_ctime) for path, status in files.items()))
+    return "\n".join(f"{path} {each.st_size} {each.st_mtime_ns} {each.st_ctime_ns}" for path, each in files.items())
 
 
 def _files_in(folder: str) -> Iterator[tuple[str, os.stat_result]]:

@@ -58,9 +58,10 @@ def compile_all(compiler: Compiler, target: Target, sources: Sequence[str]) -> l
     def binary(source: str) -> bytes:
         return cached(_KERNELS, _key(identity, target, source), lambda: compiled(source))
 
-    distinct = list(dict.fromkeys(sources))
+    binaries = {source: load(_KERNELS, _key(identity, target, source)) or b"" for source in dict.fromkeys(sources)}
+    missing = [source for source, found in binaries.items() if not found]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        binaries = dict(zip(distinct, pool.map(binary, distinct), strict=True))
+        binaries.update(zip(missing, pool.map(binary, missing), strict=True))
     return [binaries[source] for source in sources]
 
 
