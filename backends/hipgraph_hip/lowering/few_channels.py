@@ -46,6 +46,16 @@ class Runs(View):
 
 
 @dataclass(frozen=True)
+class PaddedConvolution(Convolution):
+    """Only the first `channels` count. After them w has zeros, and x has values that must not be multiplied.
+
+    The copy engine fetches those zeros of w much faster than it would fill them in.
+    """
+
+    channels: int = 0
+
+
+@dataclass(frozen=True)
 class _Axis:
     """One spatial axis. Each pixel of the copy holds `folded` taps: all, or a number that also divides the stride."""
 
