@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -134,6 +135,12 @@ def test_another_setting_is_built_anew(monkeypatch):
     assert "Hopper" in compiled(layer()).explain()
     monkeypatch.setenv("HIPGRAPH_MATMUL", "portable")
     assert "Hopper" not in compiled(layer()).explain()
+
+
+def test_settings_reach_a_build_only_through_the_policy():
+    folder = Path(hipgraph_hip.__file__).parent
+    readers = {path.relative_to(folder).parts[0] for path in folder.rglob("*.py") if "os.environ" in path.read_text()}
+    assert readers == {"policy.py", "cache.py", "runtime"}
 
 
 def test_each_placement_of_the_arrays_has_its_own_blueprint(builds):
