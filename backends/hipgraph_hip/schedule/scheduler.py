@@ -10,6 +10,7 @@ from hipgraph_hip.fusion.group import Group
 from hipgraph_hip.kernel import Candidates
 from hipgraph_hip.lowering.attention_shape import GradientSdpa, RoundingSdpa, SplitSdpa
 from hipgraph_hip.lowering.experts import GroupedProduct
+from hipgraph_hip.lowering.few_channels import PaddedConvolution
 from hipgraph_hip.lowering.norm_gradient import NormGradient
 from hipgraph_hip.memory import Array
 from hipgraph_hip.policy import Policy
@@ -34,6 +35,7 @@ _PRODUCTS: dict[type[Op], _Family] = {
     ops.Matmul: matmul,
     ops.SparseMatmul: matmul,
     ops.Convolution: convolution,
+    PaddedConvolution: convolution,
     ops.Sdpa: attention,
     SplitSdpa: attention,
     RoundingSdpa: attention,
