@@ -7,6 +7,7 @@ import hipgraph as hg
 from hipgraph.tensor import MOST_DIMS
 from tests import in_place_graphs
 from tests.amd.gpu_arrays import OnGpu
+from tests.gelu import assert_gelu_is_accurate
 from tests.random_graphs import Case, check_case
 from tests.random_graphs.cases import Storage
 from tests.tools import sample
@@ -43,3 +44,11 @@ def sums_at_the_greatest_rank(_):
 
 def test_a_running_sum_of_the_greatest_rank(machine):
     machine("gfx942").run(sums_at_the_greatest_rank)
+
+
+def gelu_along_the_line(_):
+    assert_gelu_is_accurate("amd")
+
+
+def test_gelu_from_the_least_number_to_the_greatest(machine):
+    machine("gfx942").run(gelu_along_the_line)

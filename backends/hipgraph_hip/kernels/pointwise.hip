@@ -126,7 +126,21 @@ DEVICE T softplus_fwd(T x, T beta) {
 template <class T> DEVICE T softplus_bwd(T dy, T x, T beta) { return dy * sigmoid_fwd(beta * x); }
 
 constexpr double SQRT_HALF = 0.7071067811865476, NORMAL_PEAK = 0.3989422804014327;
-UNARY(normal_cdf) { return T(0.5) + T(0.5) * math::erf(x * T(SQRT_HALF)); }
+DEVICE double normal_cdf(double x) { return 0.5 + 0.5 * math::erf(x * SQRT_HALF); }
+
+// This takes half the instructions of erf. The polynomial in |x| is a minimax fit of log2 of the tail beyond |x|, which
+// it gives to within 2^-24, and it keeps falling.
+DEVICE float normal_cdf(float x) {
+  constexpr float TERMS[] = {-1.23946404e-6f, 2.1371663e-5f, -1.07371401e-4f, -3.07964423e-4f, 7.25828437e-3f,
+                             -5.26093803e-2f, -0.459178567f, -1.15110767f,    -1.0f};
+  float log2_tail = TERMS[0];
+  UNROLL for (int i = 1; i < sizeof(TERMS) / sizeof(float); ++i) {
+    log2_tail = math::fma(log2_tail, math::fabs(x), TERMS[i]);
+  }
+  const float tail = math::fast_exp2(log2_tail);
+  return x < 0 ? tail : 1 - tail;
+}
+
 UNARY(gelu_fwd) { return x * normal_cdf(x); }
 BACKWARD(gelu_bwd) { return dy * (normal_cdf(x) + x * T(NORMAL_PEAK) * math::exp(T(-0.5) * x * x)); }
 
