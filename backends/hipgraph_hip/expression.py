@@ -53,14 +53,17 @@ _TEMPLATE = """\
 template <int ROWS, int COLUMNS>
 struct Expression {{
 {members}
-  DEVICE void load(const Arguments& args, const Point& at) {{
-{loads}  }}
-
-  {signature} const {{
+{loaders}  {signature} const {{
 {results}    UNROLL for (int i = 0; i < ROWS * COLUMNS; ++i) {{
 {steps}    }}
 {stores}  }}
 }};"""
+
+_LOADER = """\
+  DEVICE void {verb}(const Arguments& args, const Point& at) {{
+{calls}  }}
+
+"""
 
 _TOTALS = """\
 constexpr int PASSES = {passes};
@@ -121,7 +124,8 @@ def write_reducing_expression(
     for total, number in passes.items():
         term = writer.operand(total.operand, total.data_type)
         writer.steps.append(f"if constexpr (PASS == {number}) totals.{writer.names[total]}.add(i, {term});")
-    return totals + writer.source(f"template <int PASS>\n  DEVICE void run({_PLACE}, Totals& totals)", stores)
+    signature = f"template <int PASS>\n  DEVICE void run({_PLACE}, Totals& totals)"
+    return totals + writer.source(signature, stores, prefetched=group.full_loads)
 
 
 def pass_numbers(group: Group) -> dict[Total, int]:
@@ -147,7 +151,7 @@ class _Writer:
         self.space, self.patch, self.arguments, self.staged = space, patch, arguments, staged
         self.names = {value: f"v{number}" for number, value in enumerate(group.values)}
         self.members: list[str] = []
-        self.loads: list[str] = []
+        self.load_names: dict[Load, str] = {}
         self.results: list[str] = []
         self.steps: list[str] = []
         self._stride_fields: dict[tuple[int, ...], str] = {}
@@ -155,15 +159,20 @@ class _Writer:
         for value, name in self.names.items():
             self.steps.append(f"const {value_type(value.data_type)} {name} = {self._formula(value)};")
 
-    def source(self, signature: str, stores: Sequence[str]) -> str:
+    def source(self, signature: str, stores: Sequence[str], prefetched: Sequence[Load] | None = None) -> str:
+        loaders = self._loader("load", [*self.load_names])
         return _TEMPLATE.format(
             members=_lines(self.members, 2),
-            loads=_lines(self.loads, 4),
+            loaders=loaders if prefetched is None else loaders + self._loader("prefetch", prefetched),
             signature=signature,
             results=_lines(self.results, 4),
             steps=_lines(self.steps, 6),
             stores=_lines(stores, 4),
         )
+
+    def _loader(self, verb: str, loads: Sequence[Load]) -> str:
+        calls = [f"{(name := self.load_names[x])}.{verb}(args.{name}, {self._strides(x)}, at);" for x in loads]
+        return _LOADER.format(verb=verb, calls=_lines(calls, 4))
 
     def store(self, stores: Sequence[Store], never_lacking: Axes = ()) -> list[str]:
         """The statements that write `stores` once the patch is computed."""
@@ -209,7 +218,7 @@ class _Writer:
                 name = f"in{len(self.members)}"
                 self.arguments.add(name, f"const {c_type}*", value.array)
                 self.members.append(f"{self._patch_type(value)} {name};")
-                self.loads.append(f"{name}.load(args.{name}, {self._strides(value)}, at);")
+                self.load_names[value] = name
                 return f"{name}[i]"
             case Fetch():
                 name = f"table_{self.names[value]}"

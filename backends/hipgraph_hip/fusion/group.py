@@ -180,6 +180,11 @@ class Group:
         return tuple(axis for axis in leaves(self.axes) if axis not in self.parts)
 
     @property
+    def full_loads(self) -> list[Load]:
+        """Those that differ at every point."""
+        return [load for load in self.loads if isinstance(load, Load) and len(load.strides) == len(self.main_axes)]
+
+    @property
     def product_count(self) -> int:
         return 1 + bool(self.product and "twin" in self.product.arrays)
 

@@ -58,6 +58,10 @@ struct Patch {
     UNROLL for (int run = 0; run < RUNS; ++run) runs[run].load(array + offset(strides, at, run));
   }
 
+  static DEVICE void prefetch(const T* array, const Index* strides, const Point& at) {
+    UNROLL for (int run = 0; run < RUNS; ++run) prefetch_to_cache(array + offset(strides, at, run));
+  }
+
   DEVICE Value<T> operator[](int i) const {
     return IS_TRANSPOSED ? runs[i % COLUMNS][i / COLUMNS] : runs[i / LENGTH][i % LENGTH];
   }

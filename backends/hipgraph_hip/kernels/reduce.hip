@@ -18,8 +18,8 @@ struct Row {
   Expression<1, WIDTH> work[RUNS];
 
   // A team past the last row works on that row too, as its waves must reach the barriers, but stores nothing.
-  DEVICE Row(const Arguments& args) : args(args) {
-    const Index row = Index(block_index()) * (TEAM_VARIES ? args.teams : TEAMS) + team_index(team);
+  DEVICE Row(const Arguments& args, Index block) : args(args) {
+    const Index row = block * (TEAM_VARIES ? args.teams : TEAMS) + team_index(team);
     exists = row < args.rows;
     locate<FIRST_KEPT, END_KEPT>(start, smaller(row, args.rows - 1), args);
     if (!ALONG_ROWS) start.along[COLUMN_AXIS] *= WIDTH;
@@ -39,6 +39,11 @@ struct Row {
       if (TEAM_VARIES && i * team >= end_run) break;
       work[i].load(args, point(FILLS_TEAM ? first + i * team : smaller(first + i * team, end_run - 1)));
     }
+  }
+
+  DEVICE void prefetch() {
+    if (!exists) return;
+    UNROLL for (int i = 0; i < RUNS; ++i) work[i].prefetch(args, point(smaller<Index>(member + i * team, end_run - 1)));
   }
 
   template <int PASS>
@@ -64,6 +69,8 @@ struct Row {
   template <int PASS = 0>
   DEVICE void sum() {
     pass<PASS>();
+    // Few long rows fit a processor, which would leave memory idle from here on. So it starts on a later block's row.
+    if constexpr (PASS == 0 && BLOCKS_AHEAD > 0) Row(args, Index(block_index()) + BLOCKS_AHEAD).prefetch();
     totals.template complete<PASS>(team);
     if constexpr (PASS + 1 < PASSES) sum<PASS + 1>();
   }
@@ -71,7 +78,7 @@ struct Row {
 
 KERNEL(THREADS, 1) ENTRY(KERNEL_ARGUMENT Arguments args) {
   await_earlier_kernels();
-  Row row(args);
+  Row row(args, block_index());
   if constexpr (IS_RESIDENT) row.load(row.first_run + row.member);
   row.sum();
   if (!row.exists) return;

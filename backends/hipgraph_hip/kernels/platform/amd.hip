@@ -44,6 +44,9 @@ DEVICE void await_copy_groups() {}
 template <class T>
 DEVICE T* worked_out(T* pointer) { return pointer; }
 
+// Only the newest chips could bring memory into a cache ahead of its use.
+DEVICE void prefetch_to_cache(const void*) {}
+
 // Keeps loads that were issued early from sinking to their first use.
 DEVICE void keep_issue_order() { __builtin_amdgcn_sched_barrier(0); }
 

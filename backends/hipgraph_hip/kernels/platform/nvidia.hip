@@ -36,6 +36,9 @@ DEVICE void await_earlier_kernels() {
 // Keeps loads that were issued early from sinking to their first use. NVIDIA's compiler leaves them alone.
 DEVICE void keep_issue_order() {}
 
+// Asks for memory to be brought into the L2 cache.
+DEVICE void prefetch_to_cache(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
+
 // Starts to copy 16 bytes, or zeros, into shared memory. From sm_80 on they pass through no register.
 DEVICE void start_copy(u8* shared, const void* global, bool is_zero) {
 #if __CUDA_ARCH__ >= 800
