@@ -39,6 +39,8 @@ def coalesce(axes: Axes, tables: Sequence[AxisStrides]) -> list[Span]:
 @dataclass(frozen=True)
 class Space:
     spans: tuple[Span, ...]
+    lone_row: int | None = None
+    """The axis of a product that has one row. Matrices get a stride along it, so that it needs no kernel of its own."""
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -46,7 +48,10 @@ class Space:
 
     def strides(self, strided: Access | Coordinate) -> tuple[int, ...]:
         table = strided.strides
-        return tuple(span.stride(table) for span in self.spans)
+        strides = [span.stride(table) for span in self.spans]
+        if self.lone_row is not None and isinstance(strided, Access) and len(strided.array.dims) > 1:
+            strides[self.lone_row] = VECTOR_BYTES
+        return tuple(strides)
 
     def has_runs(self, access: Access, axis: int, length: int) -> bool:
         """Whether `access` is made of aligned runs of `length` elements along `axis`."""

@@ -138,7 +138,7 @@ class MatrixGemm(Gemm):
             scales = Scales(matrix(side.scales, axes), *side.blocks) if side.scales else None
             return matrix(side.values, axes)._replace(scaling=side.scaling, scales=scales)
 
-        space = Space((*batch_spans, *row_spans, *column_spans))
+        space = Space((*batch_spans, *row_spans, *column_spans), lone_row=None if rows else len(batch_spans))
         matrices = scaled(a, rows), scaled(b, columns), matrix(a.metadata, rows) if a.metadata else None
         return cls(group, product.node, k, space, len(batch_spans), len(row_spans), *matrices)
 
