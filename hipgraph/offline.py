@@ -53,6 +53,7 @@ class CompiledKernel(NamedTuple):
     blocks: int
     threads: int
     shared_memory: int
+    cluster: int
     """The dynamic bytes that a launch asks for."""
     arguments: Mapping[str, Any]
     """The layout and contents of its one argument, ready for JSON."""

@@ -38,6 +38,8 @@ class TensorMap:
     box: tuple[int, ...]
     """What one copy moves along each dim, or with `im2col` its channels and its windows."""
     im2col: Im2col | None = None
+    miss_bytes: int = 256
+    """How much of memory a miss in the L2 cache brings in: 128 or 256."""
 
 
 Content: TypeAlias = Number | Array | Tensor | TensorMap

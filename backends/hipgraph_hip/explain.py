@@ -9,7 +9,7 @@ def explain(build: Build, place: str) -> str:
     count = len(build.kernels)
     lines = [f"{count} kernel{'s' * (count != 1)} on {place}, with {build.workspace_size:,} bytes of workspace"]
     for number, (group, kernel) in enumerate(zip(build.groups, build.kernels, strict=True), start=1):
-        blocks, threads, shared_memory = kernel.geometry
+        blocks, threads, shared_memory, _ = kernel.geometry
         launch = f"{blocks:,} blocks of {threads} threads" + f", {shared_memory:,} bytes shared" * (shared_memory > 0)
         lines += [
             f"{number}. {kernel.name}",

@@ -44,9 +44,9 @@ class Kernel:
                         numbers.append(Blank(offset, each.format, buffer.slot, content.displacement))
                     case Tensor():
                         numbers.append(Blank(offset, each.format, inputs.index(content)))
-                    case TensorMap(array, dims, byte_strides, box, walk):
+                    case TensorMap(array, dims, byte_strides, box, walk, miss_bytes):
                         im2col = astuple(walk) if walk else None
-                        shape = TensorMapShape(array.data_type.size, dims, byte_strides, box, im2col)
+                        shape = TensorMapShape(array.data_type.size, dims, byte_strides, box, im2col, miss_bytes)
                         maps.append((Blank(offset, each.format, array.buffer.slot, array.displacement), shape))
                     case _:
                         struct.pack_into(each.format, template, offset, content)

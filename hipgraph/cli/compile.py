@@ -105,6 +105,7 @@ def _launch(kernel: CompiledKernel, source: str, binary: str) -> dict[str, Any]:
         "method": kernel.method,
         "grid": [kernel.blocks, 1, 1],
         "block": [kernel.threads, 1, 1],
+        "cluster": [kernel.cluster, 1, 1],
         "shared_memory": kernel.shared_memory,
         "usage": kernel.usage._asdict(),
         "arguments": kernel.arguments,

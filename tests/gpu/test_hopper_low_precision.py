@@ -64,12 +64,16 @@ def test_long_fp8_sums_keep_their_low_bits(backend):
 
 @pytest.mark.parametrize("side", "ab")
 @pytest.mark.parametrize(
-    ("data_type", "layout"),
-    [*(("bfloat16", layout) for layout in LAYOUTS), ("float16", "nt"), ("int8", "nt"), (E4M3, "nt")],
+    ("data_type", "layout", "k"),
+    [
+        *(("bfloat16", layout, 608) for layout in LAYOUTS),
+        *((data_type, "nt", 608) for data_type in ("int8", E4M3)),
+        ("float16", "nt", 2400),  # split in two, at a stage that would otherwise bring no metadata
+    ],
 )
-def test_sparse_tiles(backend, side, data_type, layout):
+def test_sparse_tiles(backend, few_processors, side, data_type, layout, k):
     # The metadata's rows are padded, so that the last stage of k is partial.
-    k, axis = 608, -1 if side == "a" else -2
+    axis, line = -1 if side == "a" else -2, k // 8 + 4
     dense = {
         "a": whole_numbers(0, (2, 328, k), data_type, layout[0]),
         "b": whole_numbers(1, (2, k, 408), data_type, layout[1]),
@@ -78,7 +82,7 @@ def test_sparse_tiles(backend, side, data_type, layout):
     values, metadata = sparse.compress(dense[side], axis=axis)
     arrays = [laid_out(values, layout[side == "b"]), metadata, dense["b" if side == "a" else "a"]]
     g = hg.Graph()
-    strides = [80 * metadata.shape[-3 - axis], *((80, 1) if side == "a" else (1, 80))]
+    strides = [line * metadata.shape[-3 - axis], *((line, 1) if side == "a" else (1, line))]
     pair = g.tensor_like(arrays[0]), g.tensor(metadata.shape, "uint8", strides=strides)
     other = g.tensor_like(arrays[2])
     g.output(g.sparse_matmul(*((pair, other) if side == "a" else (other, pair))), data_type="bfloat16")

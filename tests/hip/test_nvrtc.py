@@ -35,11 +35,13 @@ def test_older_and_newer_chips_take_the_portable_loop(nvrtc, arch):
 
 @pytest.mark.parametrize("layout", sample(LAYOUTS, usually=["nn"]))
 def test_every_hopper_tile_keeps_its_registers_and_its_pipeline(nvrtc, layout):
-    for built in each_candidate(lambda: build(plain(1024, 1024, 1024, "float16", layout))):
-        log = compiled(nvrtc, built.kernels[0], "sm_90a")
-        assert "wgmma" in built.kernels[0].method
+    builds = each_candidate(lambda: build(plain(1024, 1024, 1024, "float16", layout)))
+    for kernel in {built.kernels[0].source: built.kernels[0] for built in builds}.values():
+        log = compiled(nvrtc, kernel, "sm_90a")
+        assert "wgmma" in kernel.method
         assert " 0 bytes spill stores" in log
         assert "Potential Performance Loss" not in log
+        assert "is injected" not in log  # a wait for each stage's multiplies
 
 
 def test_a_failed_compile_carries_the_log(nvrtc):

@@ -62,7 +62,7 @@ class AmdGpu(Gpu):
             call("hipStreamSynchronize", stream)
 
     def load(self, binary: bytes, entry: str, geometry: Geometry) -> Enqueue:
-        blocks, threads, shared_memory = geometry
+        blocks, threads, shared_memory, _ = geometry
         if blocks * threads > _MOST_THREADS_IN_GRID:
             raise BackendError(
                 f"{entry} needs {blocks:,} blocks of {threads} threads, but an AMD GPU launches at most "

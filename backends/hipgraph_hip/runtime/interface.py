@@ -19,6 +19,8 @@ class Geometry(NamedTuple):
     threads: int
     shared_memory: int = 0
     """Bytes of dynamic shared memory (LDS)."""
+    cluster: int = 1
+    """How many blocks are launched together, and can reach each other's shared memory. Only Hopper has more than 1."""
 
 
 class TensorMapShape(NamedTuple):
@@ -30,6 +32,7 @@ class TensorMapShape(NamedTuple):
     box: Sequence[int]
     im2col: Sequence[Sequence[int]] | None
     """Its lower and upper corner, and its steps."""
+    miss_bytes: int
 
 
 Enqueue: TypeAlias = Callable[[int, int], None]

@@ -84,23 +84,20 @@ class NvidiaGpu(Gpu):
 
     def load(self, binary: bytes, entry: str, geometry: Geometry) -> Enqueue:
         driver, context = self._driver, int(self._context)
-        blocks, _, shared_memory = geometry
+        blocks, threads, shared_memory, cluster = geometry
         if blocks > _MOST_BLOCKS:
             raise BackendError(f"{entry} needs {blocks:,} blocks, and one launch can have {_MOST_BLOCKS:,}")
         function = self._function(binary, entry, shared_memory)
         launch, current_context, doing = driver.cuLaunchKernelEx, driver.cuCtxGetCurrent, f"launch {entry}"
+        attributes = self._launch_attributes(cluster)
 
         @functools.lru_cache(_MOST_STREAMS)
         def configuration(stream: int) -> Any:
             config = driver.CUlaunchConfig()
-            config.gridDimX, config.blockDimX, config.sharedMemBytes = geometry
+            config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_memory
             config.hStream = stream
             config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-            if self.target.compute_capability >= 90:  # See `await_earlier_kernels`.
-                early = driver.CUlaunchAttribute()
-                early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-                early.value.programmaticStreamSerializationAllowed = 1
-                config.attrs, config.numAttrs = [early], 1
+            config.attrs, config.numAttrs = attributes, len(attributes)
             return config
 
         def enqueue(parameters: int, stream: int) -> None:
@@ -111,6 +108,14 @@ class NvidiaGpu(Gpu):
                     enqueue(parameters, stream)
 
         return enqueue
+
+    def _launch_attributes(self, cluster: int) -> list[Any]:
+        names, early, together = self._driver.CUlaunchAttributeID, *(self._driver.CUlaunchAttribute() for _ in range(2))
+        early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION  # See `await_earlier_kernels`.
+        early.value.programmaticStreamSerializationAllowed = 1
+        together.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        together.value.clusterDim.x, together.value.clusterDim.y, together.value.clusterDim.z = cluster, 1, 1
+        return [early] * (self.target.compute_capability >= 90) + [together] * (cluster > 1)
 
     def _function(self, binary: bytes, entry: str, shared_memory: int) -> Any:
         driver, doing = self._driver, f"load {entry}"
@@ -161,7 +166,7 @@ class NvidiaGpu(Gpu):
             [*map(driver.cuuint32_t, steps)],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzles.CU_TENSOR_MAP_SWIZZLE_128B if is_swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{tensor_map.miss_bytes}B"),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)

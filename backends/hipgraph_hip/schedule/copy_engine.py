@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeAlias
 
 from hipgraph.data_types import DataType
@@ -98,7 +98,8 @@ class Staging:
     def add_to(self, arguments: Arguments, spare: Mapped) -> dict[str, int | bool]:
         """Returns the settings. As a C array cannot be empty, the `spare` stands in when nothing is staged."""
         listed = [*self.arrays.values()] or [spare]
-        arguments.add("staged", "TensorMap", [each.tensor_map for each in listed])
+        # The line next to a patch's is needed only later, and may have left the cache by then.
+        arguments.add("staged", "TensorMap", [replace(each.tensor_map, miss_bytes=LINE_BYTES) for each in listed])
         arguments.add("staged_batch_strides", "Index", [step for each in listed for step in each.planes])
         inputs = sum(isinstance(access, Load) for access in self.arrays)
         return {

@@ -4,14 +4,17 @@
 // has the copy engine fill a ring of stages. Two more warpgroups, the consumers, multiply them with `wgmma`.
 // They either split each tile's rows, which reuses B best, or TAKE_TURNS at whole tiles, so that one's
 // epilogue runs during the other's math. The CLUSTER blocks of a cluster take tiles one below another, and each
-// fetches a share of their common B for all. Or else a cluster has a single tile, and its blocks take SPLITS of k.
-
-using Ring = RingOf<STAGES, STAGE_BYTES>;
+// fetches a share of their common B for all. A kernel that MAY_SPLIT can instead be launched with a cluster for
+// each tile, whose blocks split k.
 
 constexpr int CONSUMERS = 2, CONSUMERS_PER_TILE = TAKES_TURNS ? 1 : CONSUMERS;
 constexpr int THREADS = (1 + CONSUMERS) * warpgroup::THREADS, CONSUMER_WARPS = CONSUMERS * warpgroup::WARPS;
 constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
 constexpr int FIRST_TURN_BARRIER = 1;  // 0 is __syncthreads
+
+// A tile's first multiply ignores the old sums, but the compiler cannot tell. Unless they are cleared, it keeps them
+// all through the epilogue, for which more than 128 leave no room. If k MAY_SPLIT, it even copies them in every stage.
+constexpr bool CLEARS_SUMS = PROMOTES || SLABS * TILE_N / 2 > 128 || MAY_SPLIT;
 
 // Shared memory holds the stages, the epilogue's buffers, the ring's barriers, and each warp's own barrier.
 constexpr int BUFFERS_OFFSET = Ring::BYTES;
@@ -23,18 +26,19 @@ using ClusterShare = Share<CLUSTER * TILE_M>;
 // The tiles of one block.
 struct Schedule {
   const Arguments& args;
-  const u32 rank = CLUSTER > 1 ? rank_in_cluster() : 0, split = SPLITS > 1 ? rank_in_cluster() : 0;
-  const u32 first = blockIdx.x / (CLUSTER * SPLITS), stride = gridDim.x / (CLUSTER * SPLITS);
+  const u32 rank = CLUSTER > 1 ? rank_in_cluster() : 0;
+  const u32 splits = MAY_SPLIT ? args.splits : 1, split = MAY_SPLIT ? rank_in_cluster() : 0;
+  const u32 first = blockIdx.x / (CLUSTER * splits), stride = gridDim.x / (CLUSTER * splits);
   const u32 all_stages = (args.k + STAGE_K - 1) / STAGE_K;
-  const int first_stage = all_stages * split / SPLITS, k_stages = all_stages * (split + 1) / SPLITS - first_stage;
+  const int first_stage = all_stages * split / splits, k_stages = all_stages * (split + 1) / splits - first_stage;
   const u32 tile_rows = ClusterShare::tile_rows(args), tiles = ClusterShare::tiles(args, tile_rows);
 
   DEVICE TileIndex tile(u32 position) const { return tile_at(position, tile_rows, args.tile_columns); }
   DEVICE Index first_row(const ClusterShare& share) const { return share.first_row + rank * TILE_M; }
 };
 
-// The copy engine is slow to fill in zeros, so rows past the matrix are not fetched if it can be helped. Whatever the
-// stage has in their place only reaches results that are never stored.
+// The copy engine is slow to fill in zeros, so rows past the matrix are not fetched if it can be helped: A's last panel
+// has a shorter box of its own. Whatever the stage has in their place only reaches results that are never stored.
 template <int MOST>
 DEVICE int panels_inside(Index rows) { return rows <= 0 ? 0 : smaller(Index(MOST), (rows + PANEL - 1) / PANEL); }
 
@@ -49,33 +53,40 @@ DEVICE void produce(const Arguments& args, Ring ring) {
     const int first_row = schedule.first_row(share), first_column = tile.column * TILE_COLUMNS;
     const int a_panels = panels_inside<A_PANELS>(share.stored_rows.end - first_row);
     const int b_panels = panels_inside<PATCHES_ACROSS>(args.n - first_column);
+    int a_bytes = 0;
+    UNROLL for (int i = 0; i < A_PANELS; ++i) {
+      if (i < a_panels) a_bytes += first_row + i * PANEL == args.edge_row ? args.a_edge_bytes : PANEL_BYTES;
+    }
+
     for (int done = 0; done < schedule.k_stages; ++done, ring.advance()) {
+      const Stage stage{ring};
       const int k = (schedule.first_stage + done) * STAGE_K;
-      ring.empty().wait(ring.parity ^ 1);
-      ring.full().arrive_expecting(a_panels * args.a_panel_bytes + LAYERS * PRODUCTS * b_panels * args.b_panel_bytes);
-      const Stage stage{ring.stage()};
-      UNROLL for (int i = 0; i < A_PANELS; ++i) {
-        if (i >= a_panels) break;
-        const int row = first_row + i * PANEL;
-        panels.fetch_a(stage.a(i), row, k / LAYERS, ring.full());
-        if constexpr (IS_SPARSE) {
-          UNROLL for (int layer = 0; layer < METADATA_LAYERS; ++layer) {
-            panels.fetch_metadata(stage.metadata(layer, i * PANEL), row, k + layer * METADATA_K, ring.full());
+      const bool brings_metadata = IS_SPARSE && done % STAGES_PER_METADATA == 0;
+      UNROLL for (int layer = 0; layer < LAYERS; ++layer) {
+        // A is needed with the first layer, but is in use until the last is done.
+        const int with_first = layer > 0 ? 0 : a_bytes + brings_metadata * a_panels * args.metadata_bytes;
+        ring.empty(layer).wait(ring.parity ^ 1);
+        ring.full(layer).arrive_expecting(with_first + PRODUCTS * b_panels * args.b_bytes);
+        UNROLL for (int i = 0; i < A_PANELS; ++i) {
+          if (layer < LAYERS - 1 || i >= a_panels) break;
+          const int row = first_row + i * PANEL;
+          panels.fetch_a(stage.a(i), row, k / LAYERS, ring.full());
+          if constexpr (IS_SPARSE) {
+            if (brings_metadata) panels.fetch_metadata(stage.metadata(i * PANEL), row, k, ring.full());
           }
         }
-      }
-      UNROLL for (int i = 0; i < LAYERS * B_PANELS; ++i) {
-        const int layer = i / B_PANELS, panel = i % B_PANELS;
-        if (i % CLUSTER != schedule.rank || panel % PATCHES_ACROSS >= b_panels) continue;
-        const int column = first_column + panel % PATCHES_ACROSS * PANEL;
-        if (panel < PATCHES_ACROSS) panels.fetch_b(stage.b(layer, panel), column, k + layer * PANEL_K, ring.full());
-        else if constexpr (PRODUCTS > 1) panels.fetch_twin(stage.b(layer, panel), column, k, ring.full());
+        UNROLL for (int i = 0; i < B_PANELS; ++i) {
+          if ((layer * B_PANELS + i) % CLUSTER != schedule.rank || i % PATCHES_ACROSS >= b_panels) continue;
+          const int column = first_column + i % PATCHES_ACROSS * PANEL;
+          if (i < PATCHES_ACROSS) panels.fetch_b(stage.b(layer, i), column, k + layer * PANEL_K, ring.full(layer));
+          else if constexpr (PRODUCTS > 1) panels.fetch_twin(stage.b(layer, i), column, k, ring.full());
+        }
       }
     }
   }
   // The other blocks' consumers arrive at this block's barriers, so it must outlive their last stages.
   if constexpr (CLUSTER > 1) {
-    for (int i = 0; i < STAGES; ++i, ring.advance()) ring.empty().wait(ring.parity ^ 1);
+    for (int i = 0; i < STAGES; ++i, ring.advance()) ring.empty(LAYERS - 1).wait(ring.parity ^ 1);
   }
 }
 
@@ -94,10 +105,10 @@ DEVICE void clear(Accumulator (&sums)[SLABS][TILE_N / 2]) {
 
 // Each warp's rows are finished by one block, to whose spent stages the others send their sums. It adds them in a
 // fixed order, so every run gives the same bits.
-DEVICE void gather_splits(Accumulator (&sums)[SLABS][TILE_N / 2], u32 stages, int warp, u32 split) {
+DEVICE void gather_splits(Accumulator (&sums)[SLABS][TILE_N / 2], u32 stages, int warp, u32 split, u32 splits) {
   constexpr int COUNT = SLABS * TILE_N / 2, WARP_BYTES = 32 * sizeof(sums), LANE_BYTES = 16;
-  static_assert(SPLITS == 1 || CONSUMER_WARPS * WARP_BYTES <= Ring::BYTES);
-  const u32 owner = warp % SPLITS, slots = stages + (warp - owner) * WARP_BYTES + thread_index() % 32 * LANE_BYTES;
+  static_assert(!MAY_SPLIT || CONSUMER_WARPS * WARP_BYTES <= Ring::BYTES);
+  const u32 owner = warp % splits, slots = stages + (warp - owner) * WARP_BYTES + thread_index() % 32 * LANE_BYTES;
   auto place = [&](u32 from, int i) { return slots + from * WARP_BYTES + i / 4 * 32 * LANE_BYTES; };
   auto sum = [&](int i) -> Accumulator& { return sums[i / (TILE_N / 2)][i % (TILE_N / 2)]; };
   auto bits = [&](int i) { return encode<Accumulator>(sum(i)); };
@@ -109,9 +120,9 @@ DEVICE void gather_splits(Accumulator (&sums)[SLABS][TILE_N / 2], u32 stages, in
   }
   sync_cluster();
   if (split != owner) return;
-  _Pragma("unroll 1") for (int step = 1; step < SPLITS; ++step) {
+  _Pragma("unroll 1") for (int step = 1; step < splits; ++step) {
     UNROLL for (int i = 0; i < COUNT; i += 4) {
-      const Words<4> words = shared_at<Words<4>>(place((owner + step) % SPLITS, i));
+      const Words<4> words = shared_at<Words<4>>(place((owner + step) % splits, i));
       UNROLL for (int j = 0; j < 4; ++j) sum(i + j) = op::add(sum(i + j), decode<Accumulator>(words[j]));
     }
   }
@@ -133,19 +144,23 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
     const ClusterShare share(args, tile);
     epilogue.stored_rows = share.stored_rows;
     const Index row = schedule.first_row(share) + first_slab * PANEL + warp % warpgroup::WARPS * PATCH_ROWS;
-    const bool finishes = warp % SPLITS == schedule.split;
+    const bool finishes = warp % schedule.splits == schedule.split;
     if (finishes) epilogue.begin(batch_point(args, tile.batch), row, tile.column * TILE_COLUMNS);
 
+    if constexpr (CLEARS_SUMS) clear(sums);
     if (TAKES_TURNS && position != schedule.first) warpgroup::await(FIRST_TURN_BARRIER + consumer);
-    if constexpr (PROMOTES) clear(sums);
+    Multiplier multiplier{{ring}, first_slab};
     Barrier previous;
     _Pragma("unroll 1") for (int i = 0; i < schedule.k_stages; ++i, ring.advance()) {
-      ring.full().wait(ring.parity);
-      Stage{ring.stage()}.multiply(sums, first_slab, i == 0);
-      warpgroup::wait_for_multiplies<OVERLAPS_STAGES>();
-      if (!OVERLAPS_STAGES) release(ring.empty(), lane);
-      else if (i > 0) release(previous, lane);
-      previous = ring.empty();
+      multiplier.multiply(sums, i);
+      if constexpr (OVERLAPS_STAGES) {
+        warpgroup::wait_for_multiplies<1>();
+        if (i > 0) release(previous, lane);
+        previous = ring.empty();
+      } else {
+        if constexpr (LAYERS > 1) warpgroup::wait_for_multiplies<1>(), release(ring.empty(), lane);
+        warpgroup::wait_for_multiplies<0>(), release(ring.empty(LAYERS - 1), lane);
+      }
     }
     if constexpr (TAKES_TURNS) {
       if (position + schedule.stride < schedule.tiles) warpgroup::signal(FIRST_TURN_BARRIER + 1 - consumer);
@@ -155,7 +170,7 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
     if (OVERLAPS_STAGES) release(previous, lane);
     UNROLL for (int slab = 0; slab < SLABS; ++slab) warpgroup::settle(sums[slab]);
     if (share.is_zero) clear(sums);
-    if constexpr (SPLITS > 1) gather_splits(sums, ring.stages, warp, schedule.split);
+    if (schedule.splits > 1) gather_splits(sums, ring.stages, warp, schedule.split, schedule.splits);
     if (!finishes) continue;
     // Where the epilogue broadcasts the product, further entries of the batch are copies of this one.
     for (Index batch = tile.batch;;) {
@@ -167,13 +182,14 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
   if (STAGED_OUTPUTS > 0 && lane == 0) tma::wait_for_stores();
 }
 
-KERNEL(THREADS, 1) __cluster_dims__(CLUSTER * SPLITS) ENTRY(KERNEL_ARGUMENT Arguments args) {
+KERNEL(THREADS, 1) ENTRY(KERNEL_ARGUMENT Arguments args) {
   const u32 base = shared_address(shared_memory);
   const Ring ring{base, base + RING_BARRIERS_OFFSET};
   const int warp = uniform_warp_index();
 
   if (thread_index() == 0) {
     tma::prefetch_map(args.a);
+    tma::prefetch_map(args.a_edge);
     tma::prefetch_map(args.b);
     ring.init(CLUSTER * CONSUMERS_PER_TILE * warpgroup::WARPS);
     for (int i = 0; i < CONSUMER_WARPS; ++i) Barrier{base + WARP_BARRIERS_OFFSET + i * Barrier::BYTES}.init(1);

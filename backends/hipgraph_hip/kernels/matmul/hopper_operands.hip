@@ -7,7 +7,8 @@ struct Panels {
   int b_plane = batch_offset(args.b_batch_strides, batch_point(args, batch));
 
   DEVICE void fetch_a(u32 to, int row, int k, Barrier done) const {
-    fetch_box<1>(to, args.a, A_K_MAJOR ? k : row, A_K_MAJOR ? row : k, a_plane, done);
+    const TensorMap& map = row == args.edge_row ? args.a_edge : args.a;
+    fetch_box<1>(to, map, A_K_MAJOR ? k : row, A_K_MAJOR ? row : k, a_plane, done);
   }
 
   DEVICE void fetch_b(u32 to, int column, int k, Barrier done) const {

@@ -23,21 +23,24 @@ DEVICE void fetch_box(u32 to, const TensorMap& map, int x, int y, int z, Barrier
   else tma::load(to, map, x, y, z, done);
 }
 
-// One thread's place in a ring of COUNT stages. The producer waits for `empty` and the consumers for `full`.
-template <int COUNT, int SIZE>
+// One thread's place in a ring of COUNT stages. The producer waits for `empty` and the consumers for `full`, of each
+// of a stage's PARTS.
+template <int COUNT, int SIZE, int PARTS = 1>
 struct RingOf {
-  static constexpr int BYTES = COUNT * SIZE, BARRIER_BYTES = 2 * COUNT * Barrier::BYTES;
+  static constexpr int BYTES = COUNT * SIZE, BARRIER_BYTES = 2 * PARTS * COUNT * Barrier::BYTES;
   const u32 stages, barriers;
   u32 index = 0, parity = 0;
 
   DEVICE u32 stage() const { return stages + index * SIZE; }
-  DEVICE Barrier full() const { return {barriers + index * Barrier::BYTES}; }
-  DEVICE Barrier empty() const { return {barriers + (COUNT + index) * Barrier::BYTES}; }
+  DEVICE Barrier full(int part = 0) const { return {barriers + (part * COUNT + index) * Barrier::BYTES}; }
+  DEVICE Barrier empty(int part = 0) const { return {barriers + ((PARTS + part) * COUNT + index) * Barrier::BYTES}; }
 
   DEVICE void init(int consumer_warps) const {
     for (RingOf each = *this; each.parity == 0; each.advance()) {
-      each.full().init(1);
-      each.empty().init(consumer_warps);
+      UNROLL for (int part = 0; part < PARTS; ++part) {
+        each.full(part).init(1);
+        each.empty(part).init(consumer_warps);
+      }
     }
   }
 

@@ -1,13 +1,14 @@
 // What one stage of the Hopper matmul loop holds, and how a consumer multiplies it.
 //
 // A stage is the panels of A, for PANEL_K, and then those of B. If A IS_SPARSE, its panels have only the kept values,
-// so B is two LAYERS of panels deep, and A's metadata follows: a 16-byte line for each row and 128 k.
+// so B is two LAYERS of panels deep, and a line of metadata for each row of A follows. Shorter lines would keep the
+// copy engine too busy, so with 16-bit types only every other stage brings them.
 
 constexpr int A_PANELS = TILE_M / PANEL, B_PANELS = TILE_N / PANEL, LAYERS = IS_SPARSE ? 2 : 1;
-constexpr int STAGE_K = LAYERS * PANEL_K, STEPS = PANEL_K / STEP_K;
-constexpr int METADATA_LINE_BYTES = 16, METADATA_K = 128, METADATA_LAYERS = IS_SPARSE ? STAGE_K / METADATA_K : 0;
+constexpr int STAGE_K = LAYERS * PANEL_K, STEPS = PANEL_K / STEP_K, STEPS_PER_LAYER = STEPS / LAYERS;
+constexpr int METADATA_LINE_BYTES = 32, METADATA_K = 256, STAGES_PER_METADATA = METADATA_K / STAGE_K;
 constexpr int B_OFFSET = A_PANELS * PANEL_BYTES, METADATA_OFFSET = B_OFFSET + LAYERS * B_PANELS * PANEL_BYTES;
-constexpr int STAGE_BYTES = METADATA_OFFSET + METADATA_LAYERS * TILE_M * METADATA_LINE_BYTES;
+constexpr int STAGE_BYTES = METADATA_OFFSET + IS_SPARSE * TILE_M * METADATA_LINE_BYTES;
 
 // The matrix units keep only about 14 bits of a sum of fp8 products, so each stage's sum is added to the total apart.
 // Those sums need registers too, so a wide tile takes them in two parts.
@@ -17,74 +18,85 @@ constexpr int PART_N = PROMOTES && TILE_N == 256 ? 128 : TILE_N;
 // Whether a stage's multiplies can stay in flight while the next are issued. If not, the other consumer fills the gaps.
 constexpr bool OVERLAPS_STAGES = !PROMOTES && !IS_SPARSE;
 
+// Only two or three sparse stages fit, so each layer is filled and released apart, which keeps the copy engine busy.
+using Ring = RingOf<STAGES, STAGE_BYTES, LAYERS>;
+
 struct Stage {
-  const u32 address;
+  const Ring& ring;
 
-  DEVICE u32 a(int panel) const { return address + panel * PANEL_BYTES; }
-  DEVICE u32 b(int layer, int panel) const { return address + B_OFFSET + (layer * B_PANELS + panel) * PANEL_BYTES; }
-  DEVICE u32 metadata(int layer, int row) const {
-    return address + METADATA_OFFSET + (layer * TILE_M + row) * METADATA_LINE_BYTES;
-  }
+  DEVICE u32 a(int panel) const { return ring.stage() + panel * PANEL_BYTES; }
+  DEVICE u32 b(int layer, int panel) const { return a(A_PANELS + layer * B_PANELS + panel); }
+  DEVICE u32 metadata(int row) const { return ring.stage() + METADATA_OFFSET + row * METADATA_LINE_BYTES; }
+};
 
-  // Each four lanes describe the two rows, 8 apart, whose sums they hold. With 16-bit types a lane has 16 k of both
-  // rows, and its word serves two steps. With 8-bit types it has 32 k of one row.
-  DEVICE u32 lane_metadata(int panel, int step) const {
+// A consumer's share of the stages: SLABS panels of A, by all of B.
+struct Multiplier {
+  static constexpr int LINE_WORDS = 4;
+  const Stage stage;
+  const int first_panel;
+  u32 metadata[SLABS][LINE_WORDS] = {};
+
+  // Each four lanes describe the two rows, 8 apart, whose sums they hold. With 16-bit types a lane's word has 16 k of
+  // both rows, and serves two steps. With 8-bit types it has 32 k of one row.
+  DEVICE u32 read_metadata(int slab, int index) const {
     const int lane = thread_index() % 32, of_four = lane % 4;
-    const int row = panel * PANEL + thread_index() / 32 % warpgroup::WARPS * 16 + lane / 4;
+    const int row = (first_panel + slab) * PANEL + thread_index() / 32 % warpgroup::WARPS * 16 + lane / 4;
     u32 word;
     if constexpr (sizeof(Element) == 2) {
-      const int offset = (step / 2 * 4 + of_four) * sizeof(u16);
-      word = shared_at<u16>(metadata(0, row) + offset) | shared_at<u16>(metadata(0, row + 8) + offset) << 16;
+      const int offset = (index * 4 + of_four) * sizeof(u16);
+      word = shared_at<u16>(stage.metadata(row) + offset) | shared_at<u16>(stage.metadata(row + 8) + offset) << 16;
     } else {
-      word = shared_at<u32>(metadata(step / 2, row + of_four % 2 * 8) + (step % 2 * 2 + of_four / 2) * sizeof(u32));
+      word = shared_at<u32>(stage.metadata(row + of_four % 2 * 8) + (index * 2 + of_four / 2) * sizeof(u32));
     }
     // Past the matrix the copy engine gives zeros, which name one position twice. This makes the second at least 1.
     return word | (~word >> 1 & 0x44444444);
   }
 
-  // Starts the multiplies of one panel of A by the PART_N columns of B from `b_panel` on.
-  template <int STEP>
-  DEVICE void issue_step(Accumulator* sums, int a_panel, int b_panel, bool accumulate, u32 metadata) const {
-    constexpr int B_STEP = STEP * LAYERS;
-    const u64 of_a = descriptor<A_K_MAJOR>(a(a_panel), STEP);
-    const u64 of_b = descriptor<B_K_MAJOR>(b(B_STEP / STEPS, b_panel), B_STEP % STEPS);
-    if constexpr (IS_SPARSE) {
-      constexpr int HALF = sizeof(Element) == 2 ? STEP % 2 : 0;
-      warpgroup::multiply_sparse<Element, PART_N, A_K_MAJOR, B_K_MAJOR, BElement, HALF>(
-          sums, of_a, of_b, accumulate, metadata);
-    } else {
-      warpgroup::multiply<Element, PART_N, A_K_MAJOR, B_K_MAJOR, BElement>(sums, of_a, of_b, accumulate);
-    }
-  }
-
-  // All steps of COUNT panels of A, as one group.
-  template <int COUNT>
-  DEVICE void issue(Accumulator (*sums)[PART_N / 2], int a_panel, int b_panel, bool accumulate) const {
-    static_assert(STEPS == 4);
-    u32 words[COUNT][STEPS] = {};
-    if constexpr (IS_SPARSE) {
-      UNROLL for (int i = 0; i < COUNT; ++i) {
-        UNROLL for (int step = 0; step < STEPS; ++step) words[i][step] = lane_metadata(a_panel + i, step);
+  DEVICE void advance_metadata(int stages_done) {
+    constexpr int HALF = LINE_WORDS / 2;
+    UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+      if (stages_done % STAGES_PER_METADATA == 0) {
+        UNROLL for (int i = 0; i < LINE_WORDS; ++i) metadata[slab][i] = read_metadata(slab, i);
+      } else {
+        UNROLL for (int i = 0; i < HALF; ++i) metadata[slab][i] = metadata[slab][HALF + i];
       }
     }
-    warpgroup::begin_multiplies();
-    UNROLL for (int i = 0; i < COUNT; ++i) issue_step<0>(sums[i], a_panel + i, b_panel, accumulate, words[i][0]);
-    UNROLL for (int i = 0; i < COUNT; ++i) issue_step<1>(sums[i], a_panel + i, b_panel, true, words[i][1]);
-    UNROLL for (int i = 0; i < COUNT; ++i) issue_step<2>(sums[i], a_panel + i, b_panel, true, words[i][2]);
-    UNROLL for (int i = 0; i < COUNT; ++i) issue_step<3>(sums[i], a_panel + i, b_panel, true, words[i][3]);
-    warpgroup::commit_multiplies();
   }
 
-  // Multiplies SLABS panels of A by all of B. The last multiplies are still in flight, unless it PROMOTES.
+  // Starts the multiplies of COUNT slabs by the PART_N columns of B from `b_panel` on, as a group for each layer.
+  template <int COUNT, int STEP = 0>
+  DEVICE void issue(Accumulator (*sums)[PART_N / 2], int first_slab, int b_panel, bool accumulate) const {
+    constexpr int LAYER = STEP / STEPS_PER_LAYER, STEPS_PER_WORD = sizeof(Element);
+    if constexpr (STEP % STEPS_PER_LAYER == 0) {
+      if (LAYER > 0) stage.ring.full(LAYER).wait(stage.ring.parity);
+      warpgroup::begin_multiplies();
+    }
+    const u64 b = descriptor<B_K_MAJOR>(stage.b(LAYER, b_panel), STEP * LAYERS % STEPS);
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+      const u64 a = descriptor<A_K_MAJOR>(stage.a(first_panel + first_slab + i), STEP);
+      if constexpr (IS_SPARSE) {
+        warpgroup::multiply_sparse<Element, PART_N, A_K_MAJOR, B_K_MAJOR, BElement, STEP % STEPS_PER_WORD>(
+            sums[i], a, b, accumulate, metadata[first_slab + i][STEP / STEPS_PER_WORD]);
+      } else {
+        warpgroup::multiply<Element, PART_N, A_K_MAJOR, B_K_MAJOR, BElement>(sums[i], a, b, accumulate);
+      }
+    }
+    if constexpr ((STEP + 1) % STEPS_PER_LAYER == 0) warpgroup::commit_multiplies();
+    if constexpr (STEP + 1 < STEPS) issue<COUNT, STEP + 1>(sums, first_slab, b_panel, true);
+  }
+
+  // Waits for the stage and multiplies it. The last multiplies are still in flight, unless it PROMOTES.
   template <int N>
-  DEVICE void multiply(Accumulator (&sums)[SLABS][N], int first_panel, bool is_first) const {
+  DEVICE void multiply(Accumulator (&sums)[SLABS][N], int stages_done) {
+    stage.ring.full().wait(stage.ring.parity);
+    if constexpr (IS_SPARSE) advance_metadata(stages_done);
     if constexpr (!PROMOTES) {
-      issue<SLABS>(sums, first_panel, 0, !is_first);
+      issue<SLABS>(sums, 0, 0, stages_done > 0);
     } else {
       UNROLL for (int slab = 0; slab < SLABS; ++slab) {
         UNROLL for (int column = 0; column < TILE_N; column += PART_N) {
           Accumulator part[PART_N / 2];
-          issue<1>(&part, first_panel + slab, column / PANEL, false);
+          issue<1>(&part, slab, column / PANEL, false);
           warpgroup::wait_for_multiplies<0>();
           warpgroup::settle(part);
           UNROLL for (int i = 0; i < PART_N / 2; ++i) sums[slab][column / 2 + i] += part[i];

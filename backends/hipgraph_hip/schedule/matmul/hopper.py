@@ -19,12 +19,15 @@ from hipgraph_hip.schedule.matmul.hopper_tiles import (
     Tile,
     Wgmma,
     fixed_bytes,
+    most_splits,
     stage_count,
 )
 from hipgraph_hip.schedule.matmul.matrices import Matrix, MatrixGemm
 from hipgraph_hip.target import Target
 
 _BAND_ROWS = 2048
+_MOST_CACHED_B_BYTES = 12 << 20
+"""What stays in the L2 cache beside all that streams through it."""
 
 
 def _mapped_operands(gemm: MatrixGemm) -> dict[str, Mapped | None]:
@@ -33,7 +36,7 @@ def _mapped_operands(gemm: MatrixGemm) -> dict[str, Mapped | None]:
         along_k, along_rows = (k, matrix.k_stride), (matrix.rows, matrix.row_stride)
         batch = list(zip(gemm.batch_extents, matrix.batch_strides, strict=False))
         if matrix.is_k_major or size == 1:
-            box = (line_bytes // size, min(PANEL, matrix.rows), 1)
+            box = (line_bytes // size, PANEL if matrix is gemm.a else min(PANEL, matrix.rows), 1)
             return mapped(matrix.access.array, along_k, along_rows, batch, box)
         return mapped(matrix.access.array, along_rows, along_k, batch, (PANEL, PANEL, 1))
 
@@ -41,6 +44,17 @@ def _mapped_operands(gemm: MatrixGemm) -> dict[str, Mapped | None]:
         return {"a": panels(gemm.a, gemm.k), "b": panels(gemm.b, gemm.k)}
     metadata = panels(gemm.metadata, ceil_div(gemm.k, K_PER_METADATA_BYTE), METADATA_LINE_BYTES)
     return {"a": panels(gemm.a, gemm.k // 2), "b": panels(gemm.b, gemm.k), "metadata": metadata}
+
+
+def _edge_row(gemm: Gemm) -> int:
+    """Where the last panel of A starts."""
+    return (gemm.m - 1) // PANEL * PANEL
+
+
+def _band_tiles(gemm: Gemm, wgmma: Wgmma, tile: Tile) -> int:
+    """If all of B stays in the cache, tiles go row by row, so that the epilogue moves long runs of memory."""
+    b_bytes = gemm.k * gemm.n * gemm.group.product_count * wgmma.b.size
+    return 1 if b_bytes <= _MOST_CACHED_B_BYTES else _BAND_ROWS // tile.height
 
 
 def why_not_hopper(gemm: MatrixGemm) -> str | None:
@@ -56,6 +70,9 @@ def matrix_candidates(gemm: MatrixGemm, target: Target) -> Candidates:
     maps = {name: found for name, found in _mapped_operands(gemm).items() if found}
     fields: list[FieldSpec] = [(name, "TensorMap", found.tensor_map) for name, found in maps.items()]
     fields += [(f"{name}_batch_strides", "Index", found.planes) for name, found in maps.items()]
+    if gemm.a.is_k_major:
+        line, *_ = maps["a"].tensor_map.box
+        fields += [("a_edge", "TensorMap", replace(maps["a"].tensor_map, box=(line, gemm.m - _edge_row(gemm), 1)))]
     assert gemm.group.product
     twin = gemm.group.product.arrays.get("twin")
     fields += [("twin", "TensorMap", replace(maps["b"].tensor_map, array=twin))] if twin else []
@@ -72,7 +89,7 @@ def hopper_candidates(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Targ
 
 
 def _kernel(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Target, tile: Tile, staging: Staging) -> Kernel:
-    stages = stage_count(wgmma, tile, target, staging)
+    stages = stage_count(wgmma, tile, target, fixed_bytes(staging))
     settings: dict[str, int | bool | str] = {
         **gemm.settings,
         **operands.settings,
@@ -82,22 +99,25 @@ def _kernel(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Target, tile: 
         "IS_SPARSE": wgmma.is_sparse,
         "TILE_M": tile.m,
         "TILE_N": tile.n,
-        "SLABS": tile.m // PANEL // (1 if tile.takes_turns else CONSUMERS),
+        "SLABS": tile.slabs,
         "TAKES_TURNS": tile.takes_turns,
         "CLUSTER": tile.cluster,
-        "SPLITS": tile.splits,
+        "MAY_SPLIT": most_splits(wgmma, tile, gemm.k) > 1,
         "STAGES": stages,
-        "BAND_TILES": _BAND_ROWS // (tile.m * tile.cluster),
+        "BAND_TILES": _band_tiles(gemm, wgmma, tile),
         "WIDTH": staging.width,
     }
     arguments = gemm.new_arguments(operands)
     maps = {name: content for name, _, content in operands.fields if isinstance(content, TensorMap)}
+    if "a_edge" not in maps:
+        arguments.add("a_edge", "TensorMap", maps.setdefault("a_edge", maps["a"]))
+    arguments.add("splits", "u32", tile.splits)
+    arguments.add("edge_row", "Index", _edge_row(gemm))
     box_bytes = {name: math.prod(each.box) * each.array.data_type.size for name, each in maps.items()}
-    metadata_bytes = box_bytes.get("metadata", 0) * wgmma.stage_k // (K_PER_METADATA_BYTE * METADATA_LINE_BYTES)
-    arguments.add("a_panel_bytes", "int", box_bytes["a"] + metadata_bytes)
-    arguments.add("b_panel_bytes", "int", box_bytes["b"])
+    for name in ("a_edge", "b", "metadata"):
+        arguments.add(f"{name}_bytes", "int", box_bytes.get(name, 0))
     settings |= staging.add_to(arguments, spare=Mapped(maps["a"], (0,)))
-    gemm.add_tiling(arguments, tile.m * tile.cluster, tile.n)
+    gemm.add_tiling(arguments, tile.height, tile.n)
 
     name = kernel_name(gemm.group)
     expression = write_staged_expression(gemm.group, gemm.space, staging.width, arguments, list(staging.arrays))
@@ -113,10 +133,10 @@ def _kernel(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Target, tile: 
         "matmul/hopper",
     ]
     source = write_source(target, name, settings, arguments, expression, family)
-    tiles = gemm.tile_count(tile.m * tile.cluster, tile.n)
+    tiles = gemm.tile_count(tile.height, tile.n)
     blocks = tiles * tile.splits if tile.splits > 1 else min(tiles, target.processors // tile.cluster) * tile.cluster
     shared_memory = stages * wgmma.stage_bytes(tile) + fixed_bytes(staging)
-    geometry = Geometry(blocks, (1 + CONSUMERS) * WARPGROUP_THREADS, shared_memory)
+    geometry = Geometry(blocks, (1 + CONSUMERS) * WARPGROUP_THREADS, shared_memory, tile.cluster * tile.splits)
     method = (
         f"Hopper {operands.title} loop, {wgmma}, {tile.m} x {tile.n} tiles, {stages}-stage"
         + ", consumers take turns" * (tile.takes_turns and tile.splits == 1)

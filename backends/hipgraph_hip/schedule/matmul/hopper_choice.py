@@ -1,89 +1,78 @@
 """Choosing a tile for the Hopper loop."""
 
-import math
-from functools import partial
+import functools
+import itertools
+
+import numpy as np
 
 from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.schedule.copy_engine import PANEL, Staging
 from hipgraph_hip.schedule.matmul.gemm import Gemm
-from hipgraph_hip.schedule.matmul.hopper_tiles import Tile, Wgmma, stage_count
+from hipgraph_hip.schedule.matmul.hopper_cost import Problem
+from hipgraph_hip.schedule.matmul.hopper_tiles import Tile, Wgmma, most_splits
 from hipgraph_hip.target import Target
 
-# A kernel's default tile comes from one of these lists, whatever its m. So no run of sequence lengths compiles it
-# more than four times.
-_TILES = [Tile(128, 256, False, 2), Tile(128, 192, False, 2), Tile(128, 128, True, 2), Tile(64, 128, True, 1)]
-_NARROW_TILES = [Tile(128, 64, True, 1), Tile(64, 64, True, 1)]
-# Consumers that wait for each stage's multiplies cannot take turns.
-_WAITING_TILES = [Tile(256, 128, False, 2), Tile(128, 192, False, 2), Tile(128, 128, False, 2), Tile(128, 64, False, 1)]
-
-# These are for autotuning, and for matmuls whose m is no sequence length.
-_OTHER_TILES = [
+_TILES = [
+    Tile(128, 256, False, 2),
     Tile(256, 128, False, 2),
-    Tile(128, 256, False, 1),
-    Tile(128, 128, True, 1),
-    Tile(128, 128, False, 1, splits=2),
-    Tile(128, 128, False, 1, splits=3),
+    Tile(128, 192, True, 2),
+    Tile(192, 128, True, 2),
+    Tile(128, 192, False, 2),
+    Tile(128, 128, True, 2),
+    Tile(128, 128, False, 1),
+    Tile(128, 64, False, 1),
+    Tile(64, 192, True, 1),
     Tile(64, 64, True, 1),
 ]
-_MOST_SPLITS = 4
-_LEAST_STAGES_PER_SPLIT = 8
-_BLOCKS_THAT_FILL_MEMORY = 64
+# Consumers that wait for each stage's multiplies cannot take turns.
+_WAITING_TILES = [
+    Tile(256, 192, False, 2),
+    Tile(256, 128, False, 2),
+    Tile(128, 192, False, 2),
+    Tile(128, 128, False, 2),
+    Tile(128, 64, False, 1),
+]
 
-# The cost model, in cycles of one multiprocessor, as fitted to an H100.
-_CYCLES_PER_STAGE_AND_ELEMENT = 1 / 32
-_COLUMNS_LOST = 4
-"""To reading A, which takes as long for any width."""
-_BYTES_PER_CYCLE = 40.5
-_SAVED_BY_SHARING = 0.35
-"""Of the time that it takes to fetch B."""
-_CYCLES_PER_VALUE = 0.08
-_CYCLES_PER_UNSTAGED_ELEMENT = 0.15
-_CYCLES_TO_START_CLUSTERS = 3500
-_CYCLES_TO_GATHER_SPLITS = 4000
-_SHARE_FOR_LARGE_CLUSTERS = 0.9
-"""Of the multiprocessors. A cluster stays within one processing cluster, which leaves some over."""
-_NOT_HIDDEN_BY_TURNS = 0.1
-_SLOWDOWN_WITH_TWO_STAGES = 1.15
+_MOST_DEFAULTS = 4
+"""For one matmul, so no run of sequence lengths compiles it more often than this."""
+_USUAL_LENGTHS = (1, 2, 4, 8, 16, 32, 64, *(round(2 ** (half / 2)) for half in range(14, 29)), 65536)
+_MOST_REMEMBERED = 1024
 
 
 def ranked_tiles(gemm: Gemm, wgmma: Wgmma, target: Target, staging: Staging, *, m_may_vary: bool) -> list[Tile]:
     """The default first."""
-    most_splits = max(1, ceil_div(gemm.k, wgmma.stage_k) // _LEAST_STAGES_PER_SPLIT)
+    problem = Problem.of(gemm, wgmma, target, staging)
+    least_n = PANEL * gemm.group.product_count
+    # Each of these keeps a copy of some sums.
+    needs_room = wgmma.promotes or staging.regroups or not staging.unrolls
 
     def suits(tile: Tile) -> bool:
-        has_whole_panels = tile.n % (PANEL * gemm.group.product_count) == 0
-        return has_whole_panels and tile.splits <= most_splits and stage_count(wgmma, tile, target, staging) > 1
+        return tile.n % least_n == 0 and problem.stages(tile) > 1 and not (tile.is_crowded and needs_room)
 
-    listed = _WAITING_TILES if wgmma.waits else _NARROW_TILES if gemm.n <= PANEL else _TILES
-    tiles, others = [*filter(suits, listed)], [*filter(suits, _OTHER_TILES if listed is _TILES else ())]
-    cost = partial(_cycles, gemm, wgmma, target, staging)
-    if not m_may_vary:
-        return sorted([*tiles, *others], key=cost)
-    # The last tile is for few rows. It splits k if one row of such tiles would leave most of the GPU idle.
-    *larger, smallest = tiles
-    wanted_splits = max(1, _BLOCKS_THAT_FILL_MEMORY // gemm.tile_columns(smallest.n))
-    split = smallest._replace(splits=min(wanted_splits, most_splits, _MOST_SPLITS))
-    return list(dict.fromkeys([*sorted([*larger, split], key=cost), smallest, *others]))
+    widened = (tile._replace(n=max(tile.n, least_n)) for tile in (_WAITING_TILES if wgmma.waits else _TILES))
+    tiles = tuple(dict.fromkeys(filter(suits, widened)))
+    defaults = _defaults(problem, tiles) if m_may_vary else tiles
+
+    def rank(tile: Tile) -> tuple[bool, float]:
+        return tile._replace(splits=1) not in defaults, problem.cycles(tile, gemm.m, gemm.tile_rows(tile.height))
+
+    return sorted((split for tile in tiles for split in _with_splits(problem, tile)), key=rank)
 
 
-def _cycles(gemm: Gemm, wgmma: Wgmma, target: Target, staging: Staging, tile: Tile) -> float:
-    """Roughly what the busiest multiprocessor takes. One that idles leaves L2 to the others."""
-    blocks = tile.cluster * tile.splits
-    clusters = max(1, int(target.processors * (_SHARE_FOR_LARGE_CLUSTERS if blocks > 2 else 1)) // blocks)
-    rounds = gemm.tile_count(tile.m * tile.cluster, tile.n) / clusters
+def _with_splits(problem: Problem, tile: Tile) -> list[Tile]:
+    return [tile._replace(splits=1 + more) for more in range(most_splits(problem.wgmma, tile, problem.k))]
 
-    saved_bytes = _SAVED_BY_SHARING * (tile.cluster > 1) * tile.n * wgmma.stage_k * wgmma.b.size
-    fetching = rounds * (wgmma.stage_bytes(tile) - saved_bytes) / _BYTES_PER_CYCLE
-    multiplying = math.ceil(rounds) * tile.m * (tile.n + _COLUMNS_LOST) * _CYCLES_PER_STAGE_AND_ELEMENT
-    loop = ceil_div(gemm.k, wgmma.stage_k * tile.splits) * max(fetching, multiplying)
-    loop *= _SLOWDOWN_WITH_TWO_STAGES if stage_count(wgmma, tile, target, staging) == 2 else 1
 
-    group = gemm.group
-    unstaged = sum(store not in staging.arrays for store in group.stores)
-    per_element = _CYCLES_PER_VALUE * len(group.values) + _CYCLES_PER_UNSTAGED_ELEMENT * unstaged
-    epilogue = tile.m * tile.n // group.product_count * per_element
-    epilogues = math.ceil(rounds) * epilogue
-    if tile.splits > 1:
-        return loop + epilogues + math.ceil(rounds) * _CYCLES_TO_GATHER_SPLITS
-    hidden = tile.takes_turns * (1 - _NOT_HIDDEN_BY_TURNS) * min(loop, epilogues - epilogue)
-    return loop + epilogues - hidden + _CYCLES_TO_START_CLUSTERS * (tile.cluster > 1)
+@functools.lru_cache(_MOST_REMEMBERED)
+def _defaults(problem: Problem, tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
+    """The few that together serve all lengths best."""
+
+    def least_cycles(tile: Tile) -> list[float]:
+        splits = _with_splits(problem, tile)
+        return [min(problem.cycles(each, m, ceil_div(m, tile.height)) for each in splits) for m in _USUAL_LENGTHS]
+
+    cycles = np.array([*map(least_cycles, tiles)])
+    # A long product matters more than a short one, but each length counts.
+    costs = cycles / np.sqrt(cycles.min(axis=0))
+    choices = np.array([*itertools.combinations(range(len(tiles)), min(_MOST_DEFAULTS, len(tiles)))])
+    return tuple(tiles[i] for i in choices[costs[choices].min(axis=1).sum(axis=1).argmin()])

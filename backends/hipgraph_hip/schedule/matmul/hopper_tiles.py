@@ -4,15 +4,19 @@ from typing import NamedTuple
 
 from hipgraph.data_types import DataType
 from hipgraph.ops import Matmul, Node, SparseMatmul
+from hipgraph_hip.memory import ceil_div
 from hipgraph_hip.schedule import copy_engine
-from hipgraph_hip.schedule.copy_engine import BARRIER_BYTES, LINE_BYTES, Staging
+from hipgraph_hip.schedule.copy_engine import BARRIER_BYTES, LINE_BYTES, PANEL, Staging
 from hipgraph_hip.schedule.matmul.gemm import OCP_FP8, element_type
 from hipgraph_hip.target import Target
 
 CONSUMERS = 2
-METADATA_LINE_BYTES = 16
+METADATA_LINE_BYTES = 32
 K_PER_METADATA_BYTE = 8
 _MOST_STAGES = 8
+_MOST_SPLITS = 4
+_LEAST_STAGES_PER_SPLIT = 8
+_MOST_ROOMY_COLUMNS = 256
 
 
 class Tile(NamedTuple):
@@ -21,7 +25,22 @@ class Tile(NamedTuple):
     takes_turns: bool
     cluster: int
     splits: int = 1
-    """How many blocks share the k of a tile."""
+    """How many blocks share the k of a tile. Tiles that differ only in this are one kernel."""
+
+    @property
+    def height(self) -> int:
+        """Of a cluster's tiles together."""
+        return self.m * self.cluster
+
+    @property
+    def slabs(self) -> int:
+        """How many panels of A a consumer multiplies."""
+        return self.m // PANEL // (1 if self.takes_turns else CONSUMERS)
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether its sums leave the epilogue few registers."""
+        return self.slabs * self.n > _MOST_ROOMY_COLUMNS
 
 
 class Wgmma(NamedTuple):
@@ -47,17 +66,29 @@ class Wgmma(NamedTuple):
         return f"{'sparse ' * self.is_sparse}wgmma on {' and '.join(map(str, dict.fromkeys((self.a, self.b))))}"
 
     @property
+    def promotes(self) -> bool:
+        return self.a in OCP_FP8
+
+    @property
     def waits(self) -> bool:
         """Whether a consumer waits for each stage's multiplies."""
-        return self.is_sparse or self.a in OCP_FP8
+        return self.is_sparse or self.promotes
 
     @property
     def stage_k(self) -> int:
         return LINE_BYTES // self.a.size * (1 + self.is_sparse)
 
+    @property
+    def a_row_bytes(self) -> int:
+        """In one stage."""
+        return LINE_BYTES + self.is_sparse * METADATA_LINE_BYTES
+
+    @property
+    def b_row_bytes(self) -> int:
+        return self.stage_k * self.b.size
+
     def stage_bytes(self, tile: Tile) -> int:
-        metadata = self.is_sparse * self.stage_k // K_PER_METADATA_BYTE
-        return tile.m * (LINE_BYTES + metadata) + tile.n * self.stage_k * self.b.size
+        return tile.m * self.a_row_bytes + tile.n * self.b_row_bytes
 
 
 def fixed_bytes(staging: Staging) -> int:
@@ -65,5 +96,11 @@ def fixed_bytes(staging: Staging) -> int:
     return staging.shared_memory(CONSUMERS) + BARRIER_BYTES
 
 
-def stage_count(wgmma: Wgmma, tile: Tile, target: Target, staging: Staging) -> int:
-    return min(_MOST_STAGES, (target.shared_memory - fixed_bytes(staging)) // wgmma.stage_bytes(tile))
+def stage_count(wgmma: Wgmma, tile: Tile, target: Target, other_bytes: int) -> int:
+    return min(_MOST_STAGES, (target.shared_memory - other_bytes) // wgmma.stage_bytes(tile))
+
+
+def most_splits(wgmma: Wgmma, tile: Tile, k: int) -> int:
+    """A cluster either shares B or splits k."""
+    long_enough = ceil_div(k, wgmma.stage_k) // _LEAST_STAGES_PER_SPLIT
+    return max(1, min(long_enough, _MOST_SPLITS)) if tile.cluster == 1 else 1

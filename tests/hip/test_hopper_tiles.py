@@ -1,0 +1,37 @@
+"""Which tiles the Hopper loop offers, and how they are launched."""
+
+import re
+
+import pytest
+
+from tests.hip.building import build
+from tests.matmuls import each_candidate, plain, swiglu
+
+
+def only_kernel(graph):
+    (kernel,) = build(graph).kernels
+    return kernel
+
+
+def test_every_split_of_k_is_the_same_kernel_in_another_cluster():
+    offered = [*each_candidate(lambda: only_kernel(plain(16, 8192, 512, "bfloat16")))]
+    smallest = [kernel for kernel in offered if "64 x 64 tiles" in kernel.method]
+    assert len({kernel.source for kernel in smallest}) == 1
+    assert {(k.geometry.cluster, k.geometry.blocks) for k in smallest} == {(1, 8), (2, 16), (3, 24), (4, 32)}
+
+
+@pytest.mark.parametrize("make", [plain, swiglu])
+@pytest.mark.parametrize(("k", "n"), [(768, 3072), (4096, 1024), (14336, 4096)])
+def test_four_kernels_keep_the_gpu_busy_at_any_length(make, k, n):
+    kernels = {m: only_kernel(make(m, k, n, "bfloat16")) for m in (2, 100, 333, 512, 1154, 3000, 4096, 20_000)}
+    assert len({kernel.source for kernel in kernels.values()}) <= 4
+    assert all(kernel.geometry.blocks >= 48 for kernel in kernels.values())
+
+
+def test_an_epilogue_that_copies_its_sums_gets_no_crowded_tile():
+    def has_crowded_tile(n):
+        offered = each_candidate(lambda: only_kernel(plain(4096, 512, n, "bfloat16")))
+        return any(re.search("128 x 192 tiles.*take turns", kernel.method) for kernel in offered)
+
+    assert has_crowded_tile(3072)
+    assert not has_crowded_tile(3001)
