@@ -69,7 +69,7 @@ struct Row {
   template <int PASS = 0>
   DEVICE void sum() {
     pass<PASS>();
-    // Few long rows fit a processor, which would leave memory idle from here on. So it starts on a later block's row.
+    // The block has nothing more to load, so it keeps memory busy with a later block's rows.
     if constexpr (PASS == 0 && BLOCKS_AHEAD > 0) Row(args, Index(block_index()) + BLOCKS_AHEAD).prefetch();
     totals.template complete<PASS>(team);
     if constexpr (PASS + 1 < PASSES) sum<PASS + 1>();

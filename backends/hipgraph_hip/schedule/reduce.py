@@ -29,10 +29,8 @@ _MOST_RESIDENT_BYTES_PER_THREAD = 256
 _MOST_STEPS_PER_THREAD = 2048
 """Everything is unrolled, so this bounds the compile time of a long expression."""
 _LARGEST_TOTAL_BYTES = 8
-_LEAST_TEAM_THAT_PREFETCHES = 128
-"""Smaller ones share a processor with enough others to keep memory busy while they compute."""
 _BYTES_AHEAD = 4 << 20
-"""Less comes too late, and more leaves the L2 cache before it is used."""
+"""How far a resident row's block prefetches. Less comes too late, and more leaves the L2 cache before it is used."""
 _ROUND_LENGTH = 256
 """A row of a multiple of this, or of a norm, is a model's width and gets its own kernel. Others may be lengths."""
 _NARROW_RUNS = 16
@@ -155,10 +153,10 @@ def _team(shape: _Shape, target: Target) -> int:
     return min(to_hold_it, max(to_fill_the_gpu, _THREADS if shape.along_rows else 1), _largest_team(shape))
 
 
-def _blocks_ahead(shape: _Shape, team: int, elements: int) -> int:
+def _blocks_ahead(shape: _Shape, elements: int) -> int:
     """Whose rows a block prefetches, if it holds so many `elements` of each input."""
     size = elements * sum(load.data_type.size for load in shape.group.full_loads)
-    return _BYTES_AHEAD // size if size and shape.along_rows and team >= _LEAST_TEAM_THAT_PREFETCHES else 0
+    return _BYTES_AHEAD // size if size and shape.along_rows and not shape.is_read_once else 0
 
 
 def _kernel(shape: _Shape, target: Target, team: int, most_runs: int = 0) -> Kernel:
@@ -192,7 +190,7 @@ def _kernel(shape: _Shape, target: Target, team: int, most_runs: int = 0) -> Ker
         "RUNS": most_runs or runs,
         "IS_RESIDENT": is_resident,
         "FILLS_TEAM": is_resident and not most_runs and runs * team == shape.runs,
-        "BLOCKS_AHEAD": _blocks_ahead(shape, team, threads * runs * width) if is_resident and not most_runs else 0,
+        "BLOCKS_AHEAD": _blocks_ahead(shape, threads * runs * width) if is_resident and not most_runs else 0,
         "STORES_POINTS": len(shape.row_stores) < len(group.stores),
     }
     name = kernel_name(group)
