@@ -86,7 +86,7 @@ class _Axis:
 
     def places(self, g: Expansion, pixel_dim: int, tap_dim: int, dims: Dims) -> Tensor:
         """Where in its source each element of a copy with `dims` is. Those that only pad it are outside."""
-        largest = self.positions * self.stride + (self.taps + dims[tap_dim]) * self.dilation + self.padding
+        largest = dims[pixel_dim] * self.stride + dims[tap_dim] * self.dilation + self.padding
         pixel, tap = (g.counter(dims[dim], dim, len(dims), largest=largest) for dim in (pixel_dim, tap_dim))
         places = pixel * (self.stride // self.pixels_per_stride) - self.padding + tap * self.dilation
         return places if dims[tap_dim] == self.folded else g.where(g.cmp_lt(tap, self.folded), places, -1)
@@ -128,15 +128,22 @@ def _convolved(g: Expansion, op: Convolution, node: Node, axes: Sequence[_Axis],
     x, w = node.operands
     if op.flips_filter:
         w = w[:, :, *[slice(None, None, -1)] * len(axes)]
-    windows = _windows(g, x, axes, pixel)
-    filters = _windows(g, w, [replace(axis, positions=1, dilation=1, padding=0) for axis in axes], pixel)
-    return g.conv_fprop(windows, filters, compute_data_type=node.compute_data_type, data_type=node.result.data_type)
+    whole_filter = [replace(axis, positions=1, stride=axis.taps, dilation=1, padding=0) for axis in axes]
+    inputs = {"x": _windows(g, x, axes, pixel), "w": _windows(g, w, whole_filter, pixel)}
+    zeros, ones = (0,) * len(axes), (1,) * len(axes)
+    one_tap = PaddedConvolution(zeros, zeros, ones, ones, channels=axes[-1].pixels_per_window * math.prod(pixel))
+    return g.add_node(Node(one_tap, inputs, node.outputs, node.compute_data_type))
 
 
 def _windows(g: Expansion, x: Tensor, axes: Sequence[_Axis], pixel: Dims) -> Tensor:
-    """[N, k, positions...], as a view of a copy whose pixels are [channels, folded taps...] in some order."""
-    rank, last, run = len(axes), axes[-1], VECTOR_BYTES // x.data_type.size
-    dims = (x.dims[0], *(axis.pixels for axis in axes), *pixel)
+    """[N, k, positions...], as a view of a copy whose pixels are [channels, folded taps...] in some order.
+
+    k runs on past the window, to the end of a tile.
+    """
+    rank, last, run, size = len(axes), axes[-1], VECTOR_BYTES // x.data_type.size, math.prod(pixel)
+    runs = Runs(round_up(last.pixels_per_window * size, _TILE_DEPTH), last.pixels_per_stride * size)
+    width = ceil_div((last.positions - 1) * runs.step + runs.length, size)
+    dims = (x.dims[0], *(axis.pixels for axis in axes[:-1]), width, *pixel)
     channel_dim = 1 + rank
     channels = channel_dim if pixel[0] == x.dims[1] else g.counter(pixel[0], channel_dim, len(dims))
     places = [axis.places(g, dim, channel_dim + dim, dims) for dim, axis in enumerate(axes, start=1)]
@@ -144,7 +151,6 @@ def _windows(g: Expansion, x: Tensor, axes: Sequence[_Axis], pixel: Dims) -> Ten
     inner = sorted(range(len(dims) - 1, rank, -1), key=lambda dim: (math.gcd(dims[dim], run), dim != channel_dim))
     order = [*range(channel_dim), *inner]
     copy = g.permute(g.copy(g.take(x, [0, channels, *places], dims), order), order)
-    rows, size = g.reshape(copy, (*dims[:rank], -1)), math.prod(pixel)
-    runs = Runs(last.pixels_per_window * size, last.pixels_per_stride * size)
+    rows = g.reshape(copy, (*dims[:rank], -1))
     windows = g.primitive(runs, [rows], g.result(x.data_type, runs.result_dims(rows)))
     return g.permute(windows, (0, channel_dim, *range(1, channel_dim)))

@@ -56,7 +56,8 @@ def why_not_hopper(gemm: ImplicitGemm) -> str | None:
 
 def im2col_candidates(gemm: ImplicitGemm, target: Target) -> Candidates:
     x, w = gemm.x, gemm.w
-    (images, all_channels, *sizes), (filter_count, channels, *taps) = x.dims, w.dims
+    images, all_channels, *sizes = x.dims
+    filter_count, channels, *taps = gemm.node.inputs["w"].dims  # with the zeros of a `PaddedConvolution`
     image_strides, filter_strides = _image_strides(x), _filter_strides(w)
     assert image_strides
     assert filter_strides

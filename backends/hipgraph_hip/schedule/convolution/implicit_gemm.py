@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hipgraph import layout
 from hipgraph.ops import Convolution
 from hipgraph_hip.fusion.axes import flatten, leaves
 from hipgraph_hip.fusion.group import Group
+from hipgraph_hip.lowering.few_channels import PaddedConvolution
 from hipgraph_hip.memory import Array
 from hipgraph_hip.schedule.matmul.gemm import Gemm, Operands, is_stored_by_columns
 from hipgraph_hip.schedule.space import Space, coalesce, index_type, radix_fields
@@ -28,6 +29,8 @@ class ImplicitGemm(Gemm):
         assert product
         node, x, w = product.node, product.arrays["x"], product.arrays["w"]
         assert isinstance(node.op, Convolution)
+        if isinstance(node.op, PaddedConvolution):
+            x, w = (replace(array, dims=(array.dims[0], node.op.channels, *array.dims[2:])) for array in (x, w))
         images, channels, *positions = product.index
         group_rank = int(Convolution.groups(node) > 1)
         windows, filters = flatten([images, *positions]), leaves(channels[group_rank:])
