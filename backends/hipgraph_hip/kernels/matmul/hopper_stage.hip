@@ -6,7 +6,7 @@
 
 constexpr int A_PANELS = TILE_M / PANEL, B_PANELS = TILE_N / PANEL, LAYERS = IS_SPARSE ? 2 : 1;
 constexpr int STAGE_K = LAYERS * PANEL_K, STEPS = PANEL_K / STEP_K, STEPS_PER_LAYER = STEPS / LAYERS;
-constexpr int METADATA_LINE_BYTES = 32, METADATA_K = 256, STAGES_PER_METADATA = METADATA_K / STAGE_K;
+constexpr int METADATA_LINE_BYTES = 32, STAGES_PER_METADATA = sizeof(Element);
 constexpr int B_OFFSET = A_PANELS * PANEL_BYTES, METADATA_OFFSET = B_OFFSET + LAYERS * B_PANELS * PANEL_BYTES;
 constexpr int STAGE_BYTES = METADATA_OFFSET + IS_SPARSE * TILE_M * METADATA_LINE_BYTES;
 
@@ -37,36 +37,40 @@ struct Multiplier {
   u32 metadata[SLABS][LINE_WORDS] = {};
 
   // Each four lanes describe the two rows, 8 apart, whose sums they hold. With 16-bit types a lane's word has 16 k of
-  // both rows, and serves two steps. With 8-bit types it has 32 k of one row.
-  DEVICE u32 read_metadata(int slab, int index) const {
-    const int lane = thread_index() % 32, of_four = lane % 4;
+  // both rows, and the first two lanes serve the first two steps. With 8-bit types it has 32 k of one row.
+  // The multiplies leave shared memory little time, so the loads are wide.
+  DEVICE void read_metadata(int slab) {
+    constexpr int HALF_LINE_BYTES = METADATA_LINE_BYTES / 2;
+    const int lane = thread_index() % 32, is_odd = lane % 2, pair = lane / 2 % 2;
     const int row = (first_panel + slab) * PANEL + thread_index() / 32 % warpgroup::WARPS * 16 + lane / 4;
-    u32 word;
-    if constexpr (sizeof(Element) == 2) {
-      const int offset = (index * 4 + of_four) * sizeof(u16);
-      word = shared_at<u16>(stage.metadata(row) + offset) | shared_at<u16>(stage.metadata(row + 8) + offset) << 16;
-    } else {
-      word = shared_at<u32>(stage.metadata(row + of_four % 2 * 8) + (index * 2 + of_four / 2) * sizeof(u32));
+    UNROLL for (int half = 0; half < 2; ++half) {
+      u32* const words = metadata[slab] + 2 * half;
+      if constexpr (sizeof(Element) == 2) {
+        const int offset = half * HALF_LINE_BYTES + pair * sizeof(Words<2>);
+        const Words<2> upper = shared_at<Words<2>>(stage.metadata(row) + offset);
+        const Words<2> lower = shared_at<Words<2>>(stage.metadata(row + 8) + offset);
+        UNROLL for (int i = 0; i < 2; ++i) words[i] = __byte_perm(upper[i], lower[i], is_odd ? 0x7632 : 0x5410);
+      } else {
+        const Words<4> own = shared_at<Words<4>>(stage.metadata(row + is_odd * 8) + half * HALF_LINE_BYTES);
+        UNROLL for (int i = 0; i < 2; ++i) words[i] = pair ? own[2 * i + 1] : own[2 * i];
+      }
     }
     // Past the matrix the copy engine gives zeros, which name one position twice. This makes the second at least 1.
-    return word | (~word >> 1 & 0x44444444);
+    UNROLL for (u32& word : metadata[slab]) word |= ~word >> 1 & 0x44444444;
   }
 
   DEVICE void advance_metadata(int stages_done) {
-    constexpr int HALF = LINE_WORDS / 2;
-    UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      if (stages_done % STAGES_PER_METADATA == 0) {
-        UNROLL for (int i = 0; i < LINE_WORDS; ++i) metadata[slab][i] = read_metadata(slab, i);
-      } else {
-        UNROLL for (int i = 0; i < HALF; ++i) metadata[slab][i] = metadata[slab][HALF + i];
-      }
+    if (stages_done % STAGES_PER_METADATA == 0) {
+      UNROLL for (int slab = 0; slab < SLABS; ++slab) read_metadata(slab);
+    } else {
+      UNROLL for (auto& words : metadata) words[0] = words[2], words[1] = words[3];
     }
   }
 
   // Starts the multiplies of COUNT slabs by the PART_N columns of B from `b_panel` on, as a group for each layer.
   template <int COUNT, int STEP = 0>
   DEVICE void issue(Accumulator (*sums)[PART_N / 2], int first_slab, int b_panel, bool accumulate) const {
-    constexpr int LAYER = STEP / STEPS_PER_LAYER, STEPS_PER_WORD = sizeof(Element);
+    constexpr int LAYER = STEP / STEPS_PER_LAYER, WORDS = LINE_WORDS / STAGES_PER_METADATA;
     if constexpr (STEP % STEPS_PER_LAYER == 0) {
       if (LAYER > 0) stage.ring.full(LAYER).wait(stage.ring.parity);
       warpgroup::begin_multiplies();
@@ -75,8 +79,8 @@ struct Multiplier {
     UNROLL for (int i = 0; i < COUNT; ++i) {
       const u64 a = descriptor<A_K_MAJOR>(stage.a(first_panel + first_slab + i), STEP);
       if constexpr (IS_SPARSE) {
-        warpgroup::multiply_sparse<Element, PART_N, A_K_MAJOR, B_K_MAJOR, BElement, STEP % STEPS_PER_WORD>(
-            sums[i], a, b, accumulate, metadata[first_slab + i][STEP / STEPS_PER_WORD]);
+        warpgroup::multiply_sparse<Element, PART_N, A_K_MAJOR, B_K_MAJOR, BElement, STEP / WORDS>(
+            sums[i], a, b, accumulate, metadata[first_slab + i][STEP % WORDS]);
       } else {
         warpgroup::multiply<Element, PART_N, A_K_MAJOR, B_K_MAJOR, BElement>(sums[i], a, b, accumulate);
       }
