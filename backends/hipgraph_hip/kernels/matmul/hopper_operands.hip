@@ -11,15 +11,20 @@ struct Panels {
     fetch_box<1>(to, map, A_K_MAJOR ? k : row, A_K_MAJOR ? row : k, a_plane, done);
   }
 
-  DEVICE void fetch_b(u32 to, int column, int k, Barrier done) const {
-    fetch_box<CLUSTER>(to, args.b, B_K_MAJOR ? k : column, B_K_MAJOR ? column : k, b_plane, done);
+  // With one row of tiles, as in decoding, B only passes through.
+  DEVICE void fetch_columns(u32 to, const TensorMap& map, int column, int k, Barrier done) const {
+    const int x = B_K_MAJOR ? k : column, y = B_K_MAJOR ? column : k;
+    if (CLUSTER == 1 && args.tiles == args.tile_columns) tma::load_once(to, map, x, y, b_plane, done);
+    else fetch_box<CLUSTER>(to, map, x, y, b_plane, done);
   }
+
+  DEVICE void fetch_b(u32 to, int column, int k, Barrier done) const { fetch_columns(to, args.b, column, k, done); }
 
   // Few kernels' arguments have the fields for these two, which is why their type is left open.
   template <class TwinArguments = Arguments>
   DEVICE void fetch_twin(u32 to, int column, int k, Barrier done) const {
     const TwinArguments& twins = args;
-    fetch_box<CLUSTER>(to, twins.twin, B_K_MAJOR ? k : column, B_K_MAJOR ? column : k, b_plane, done);
+    fetch_columns(to, twins.twin, column, k, done);
   }
 
   // A byte describes 8 k.

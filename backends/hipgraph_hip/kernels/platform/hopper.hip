@@ -65,6 +65,14 @@ DEVICE void load(u32 to, const TensorMap& map, int x, int y, int z, Barrier done
                ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(done.address) : "memory");
 }
 
+// The same for memory that nothing will read again, and that should be the first to leave the L2 cache.
+DEVICE void load_once(u32 to, const TensorMap& map, int x, int y, int z, Barrier done) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+               " cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4}], [%5], policy; }"
+               ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(done.address) : "memory");
+}
+
 // The same box to the same address, and barrier, in each block whose bit is set in `blocks`.
 DEVICE void multicast(u32 to, const TensorMap& map, int x, int y, int z, Barrier done, u16 blocks) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
