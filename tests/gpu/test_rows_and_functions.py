@@ -11,7 +11,7 @@ def test_gelu(backend):
     assert_gelu_is_accurate(backend)
 
 
-@pytest.mark.parametrize("dims", [(1, 8192), (101, 20488), (1031, 3072)], ids=str)
+@pytest.mark.parametrize("dims", [(1, 8192), (651, 20488), (4201, 3072)], ids=str)
 def test_long_rows_that_prefetch_those_ahead(backend, dims):
     g = hg.Graph(io_data_type="bfloat16")
     g.output(g.softmax(g.tensor(dims)))

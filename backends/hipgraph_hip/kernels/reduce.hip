@@ -70,7 +70,7 @@ struct Row {
   DEVICE void sum() {
     pass<PASS>();
     // The block has nothing more to load, so it keeps memory busy with a later block's rows.
-    if constexpr (PASS == 0 && BLOCKS_AHEAD > 0) Row(args, Index(block_index()) + BLOCKS_AHEAD).prefetch();
+    if (PREFETCHES && PASS == 0 && args.blocks_ahead > 0) Row(args, block_index() + args.blocks_ahead).prefetch();
     totals.template complete<PASS>(team);
     if constexpr (PASS + 1 < PASSES) sum<PASS + 1>();
   }

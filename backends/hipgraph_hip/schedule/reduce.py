@@ -31,6 +31,8 @@ _MOST_STEPS_PER_THREAD = 2048
 _LARGEST_TOTAL_BYTES = 8
 _BYTES_AHEAD = 4 << 20
 """How far a resident row's block prefetches. Less comes too late, and more leaves the L2 cache before it is used."""
+_LEAST_PREFETCHED_BYTES = 24 << 20
+_LEAST_TEAM_THAT_PREFETCHES = 4
 _ROUND_LENGTH = 256
 """A row of a multiple of this, or of a norm, is a model's width and gets its own kernel. Others may be lengths."""
 _NARROW_RUNS = 16
@@ -153,10 +155,10 @@ def _team(shape: _Shape, target: Target) -> int:
     return min(to_hold_it, max(to_fill_the_gpu, _THREADS if shape.along_rows else 1), _largest_team(shape))
 
 
-def _blocks_ahead(shape: _Shape, elements: int) -> int:
-    """Whose rows a block prefetches, if it holds so many `elements` of each input."""
-    size = elements * sum(load.data_type.size for load in shape.group.full_loads)
-    return _BYTES_AHEAD // size if size and shape.along_rows and not shape.is_read_once else 0
+def _blocks_ahead(shape: _Shape, teams: int) -> int:
+    """Whose rows a block of so many teams prefetches. A small array is likely to be in the cache already."""
+    row_bytes = shape.runs * shape.width * sum(load.data_type.size for load in shape.group.full_loads)
+    return _BYTES_AHEAD // (teams * row_bytes) if shape.rows * row_bytes >= _LEAST_PREFETCHED_BYTES else 0
 
 
 def _kernel(shape: _Shape, target: Target, team: int, most_runs: int = 0) -> Kernel:
@@ -177,6 +179,8 @@ def _kernel(shape: _Shape, target: Target, team: int, most_runs: int = 0) -> Ker
         arguments.add(name, "Index", count)
     arguments.add("team", "int", team)
     arguments.add("teams", "int", threads // team)
+    arguments.add("blocks_ahead", "Index", _blocks_ahead(shape, threads // team))
+    holds_long_rows = is_resident and shape.along_rows and team >= _LEAST_TEAM_THAT_PREFETCHES
     settings = {
         "RANK": len(shape.radices),
         "REDUCED_RANK": shape.reduced_rank,
@@ -190,7 +194,7 @@ def _kernel(shape: _Shape, target: Target, team: int, most_runs: int = 0) -> Ker
         "RUNS": most_runs or runs,
         "IS_RESIDENT": is_resident,
         "FILLS_TEAM": is_resident and not most_runs and runs * team == shape.runs,
-        "BLOCKS_AHEAD": _blocks_ahead(shape, threads * runs * width) if is_resident and not most_runs else 0,
+        "PREFETCHES": holds_long_rows and not most_runs and not shape.is_read_once,
         "STORES_POINTS": len(shape.row_stores) < len(group.stores),
     }
     name = kernel_name(group)
