@@ -13,7 +13,7 @@ import torch
 import hipgraph as hg
 from benchmarks.peers import peers
 from benchmarks.random_shapes import random_workloads
-from benchmarks.timing import input_sets, microseconds
+from benchmarks.timing import LEAST_CALLS, input_sets, microseconds
 from benchmarks.workloads import BY_NAME, Workload, as_tuple, build_graph
 
 # Of a result's standard deviation. In fp32, cuBLAS's own worst element of gemm_fp32 is off by up to 2.3e-5 of it.
@@ -63,7 +63,8 @@ def measure(workload: Workload, sizes: tuple[int, ...], options: argparse.Namesp
     graph = build_graph(workload, sets[0])
     plan = graph.compile(options.backend, autotune=options.autotune)
     check(workload, graph, plan, sets[0])
-    times = microseconds({"hipgraph": plan, **peers(workload, graph, inductor=options.inductor)}, sets)
+    contestants = {"hipgraph": plan, **peers(workload, graph, inductor=options.inductor)}
+    times = microseconds(contestants, sets, options.calls)
     ours = times.pop("hipgraph")
     ranked = sorted(times, key=times.get)
     ratio = times[ranked[0]] / ours
@@ -92,6 +93,7 @@ def main() -> None:
         choices=("tuned", "default"),
         help="add Inductor; unless `default` follows, it tunes matmuls for up to 40 s a workload",
     )
+    parser.add_argument("--calls", type=int, default=LEAST_CALLS, help="the least number of calls in one replay")
     parser.add_argument("--random", action="store_true", help="time the seeded random shapes instead")
     parser.add_argument("--nearby", type=int, default=0, metavar="N", help="time N random shapes near each instead")
     options = parser.parse_args()

@@ -23,9 +23,11 @@ def input_sets(random_inputs: Callable[[], Inputs]) -> list[Inputs]:
     return [first, *(random_inputs() for _ in range(count - 1))]
 
 
-def microseconds(contestants: Mapping[str, Callable[..., object]], sets: Sequence[Inputs]) -> dict[str, float]:
+def microseconds(
+    contestants: Mapping[str, Callable[..., object]], sets: Sequence[Inputs], least_calls: int = LEAST_CALLS
+) -> dict[str, float]:
     """The median time of one call of each, from device graphs that take turns."""
-    calls = [sets[i % len(sets)] for i in range(len(sets) * math.ceil(LEAST_CALLS / len(sets)))]
+    calls = [sets[i % len(sets)] for i in range(len(sets) * math.ceil(least_calls / len(sets)))]
     graphs = {name: capture(function, calls) for name, function in contestants.items()}
     samples = {name: [] for name in contestants}
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
