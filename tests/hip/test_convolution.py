@@ -55,7 +55,7 @@ def test_a_convolution_off_the_hopper_loop_says_why(name, reason):
 
 @pytest.mark.parametrize("order", LAYOUTS)
 @pytest.mark.parametrize(
-    ("channels", "taps", "stride", "depth"), [(3, 7, 2, 168), (3, 3, 1, 48), (3, 16, 16, 768), (8, 3, 1, 72)]
+    ("channels", "taps", "stride", "depth"), [(3, 7, 2, 168), (3, 3, 1, 48), (3, 16, 16, 768), (12, 3, 1, 144)]
 )
 def test_few_channels_reach_the_hopper_loop_with_little_padding(order, channels, taps, stride, depth):
     built = build(convolution([32, channels, 224, 224], [64, channels, taps, taps], order=order, stride=stride))

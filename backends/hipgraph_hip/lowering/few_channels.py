@@ -2,7 +2,7 @@
 
 A copy of x folds taps into its channels: all those of the outer axes, and as many of the last axis as neighbouring
 windows allow. A window is then one aligned run of the copy, which overlaps the next. Both operands have zeros wherever
-they are padded for alignment, so a result meets no pixel outside its window, not even times zero.
+a window is padded for alignment, so a result meets no pixel outside its window, not even times zero.
 """
 
 import itertools
@@ -97,11 +97,8 @@ def folded_convolution(g: Expansion, op: Convolution, node: Node) -> Tensor | No
     (x, w), y = node.operands, node.result
     channels, depth, run = x.dims[1], math.prod(w.dims[1:]), VECTOR_BYTES // x.data_type.size
     is_plain = op.groups(node) == 1 and x.data_type is w.data_type and x.data_type in _TYPES
-    if not is_plain or channels > _MOST_CHANNELS or y.element_count * depth < _LEAST_MULTIPLIES:
-        return None
-    # Whole runs are all that the portable loop needs. The Hopper loop's stages would still be mostly zeros.
-    opens_hopper = g.target.arch == "sm_90a" and x.data_type.size == 2 and depth > channels
-    if channels % run == 0 and not opens_hopper:
+    is_few = channels <= _MOST_CHANNELS and channels % run != 0
+    if not (is_plain and is_few) or y.element_count * depth < _LEAST_MULTIPLIES:
         return None
     *outer, last = map(_Axis, y.dims[2:], w.dims[2:], op.stride, op.dilation, op.pre_padding, w.dims[2:])
     for axes in ([*outer, last.overlapping], [*outer, last]):
