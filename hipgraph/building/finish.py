@@ -7,6 +7,7 @@ from dataclasses import replace
 from hipgraph import layout
 from hipgraph.building.draft import Draft, copy_node
 from hipgraph.data_types import holds
+from hipgraph.errors import GraphError
 from hipgraph.layout import Strides
 from hipgraph.ops import Indexing, Node, View
 from hipgraph.program import Program, with_tensors
@@ -61,7 +62,18 @@ def _can_write_directly(
     keeps_type = outputs[0].data_type is source.data_type
     if isinstance(producer.op, Indexing):
         return keeps_type  # its consumers then read the output, so a cache that is updated in place is never copied
-    return not is_consumed and len(outputs) == 1 and (keeps_type or source in draft.types.natural)
+    if is_consumed or len(outputs) > 1:
+        return False
+    return keeps_type or (source in draft.types.natural and _allows(producer, source, outputs[0]))
+
+
+def _allows(producer: Node, source: Tensor, output: Tensor) -> bool:
+    """An op may refuse a type of result that a copy can still give."""
+    try:
+        with_tensors(producer, {source: output})
+    except GraphError:
+        return False
+    return True
 
 
 def _is_rounded_by_default(draft: Draft, producer: Node, source: Tensor) -> bool:

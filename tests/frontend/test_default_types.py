@@ -131,3 +131,25 @@ def test_a_narrow_default_for_intermediates_does_not_round_an_output():
 )
 def test_what_only_repeats_values_counts_as_a_broadcast_operand(function, expected):
     assert types_of(function, "bfloat16", "float32")[1] == expected
+
+
+@pytest.mark.parametrize(
+    ("result", "data_type"),
+    [
+        (lambda g, x: g.conv_wgrad(x, x, (2, 2, 1, 1)), "bool"),
+        (lambda g, x: g.conv_dgrad(x, g.permute(x, (2, 1, 0, 3))[:2, :, :, :1], x.dims), "bool"),
+        (lambda g, x: g.sdpa(x, x, x, stats=True)[1], "int32"),
+        (lambda g, x: g.resample(x, (2, 2), mode="maxpool", indices=True)[1], "float16"),
+    ],
+)
+def test_an_output_may_have_a_type_that_its_op_cannot_write(result, data_type):
+    x = np.arange(-16, 16, dtype=np.float32).reshape(1, 2, 4, 4) / 4
+
+    def run(finish):
+        g = hg.Graph()
+        finish(g, result(g, g.tensor_like(x)))
+        return g.compile("cpu")(x)
+
+    direct, cast = run(lambda g, y: g.output(y, data_type=data_type)), run(lambda g, y: g.output(g.cast(y, data_type)))
+    assert direct.dtype == data_type
+    np.testing.assert_array_equal(direct, cast)
