@@ -4,6 +4,9 @@ import functools
 import hashlib
 import json
 import os
+import struct
+import sys
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import NamedTuple
@@ -16,6 +19,8 @@ from hipgraph_hip.launch import Blank, Launch
 from hipgraph_hip.runtime.interface import Geometry, TensorMapShape
 
 _BLUEPRINTS = "blueprints"
+_SLOTS = 4096
+"""A key's blueprint replaces any other in its slot, or each new size would add to the cache for ever."""
 _SOURCES = "sources"
 """Each is 50 KB or so and serves many sizes, so a blueprint only names it."""
 
@@ -31,7 +36,7 @@ def remembered(facts: object, make: Callable[[], Blueprint]) -> Blueprint:
     installation = _installation()
     if installation is None:
         return make()
-    key = installation, json.dumps(facts, default=_spelled_out)
+    key = hashlib.sha256(json.dumps([installation, facts], default=_spelled_out).encode()).digest()
     blueprint = _load(key)
     if blueprint is None:
         _store(key, blueprint := make())
@@ -41,8 +46,13 @@ def remembered(facts: object, make: Callable[[], Blueprint]) -> Blueprint:
 def _spelled_out(fact: object) -> object:
     if is_dataclass(fact):  # A repr may leave fields out.
         names = [field.name for field in fields(fact) if field.compare and not field.name.startswith("_")]
-        return [type(fact).__name__, *(getattr(fact, name) for name in names)]
+        return [type(fact).__name__, *(_exactly(getattr(fact, name)) for name in names)]
     return dict(fact) if isinstance(fact, Mapping) else repr(fact)
+
+
+def _exactly(value: object) -> object:
+    """JSON has only one NaN."""
+    return struct.pack("d", value) if isinstance(value, float) else value
 
 
 @functools.cache
@@ -65,26 +75,31 @@ def _files_in(folder: str) -> Iterator[tuple[str, os.stat_result]]:
             yield from _files_in(entry.path)
 
 
-def _store(key: Sequence[str], blueprint: Blueprint) -> None:
+def _slot(key: bytes) -> list[str]:
+    return [str(int.from_bytes(key) % _SLOTS)]
+
+
+def _store(key: bytes, blueprint: Blueprint) -> None:
     digests = {}
     for source in {launch.source for launch in blueprint.launches}:
         digests[source] = hashlib.sha256(source.encode()).hexdigest()
         cache.cached(_SOURCES, [digests[source]], source.encode)
     launches = [launch._replace(source=digests[launch.source]) for launch in blueprint.launches]
-    cache.store(_BLUEPRINTS, key, json.dumps(blueprint._replace(launches=launches), default=bytes.hex).encode())
+    text = json.dumps(blueprint._replace(launches=launches), default=bytes.hex)
+    cache.store(_BLUEPRINTS, _slot(key), key + zlib.compress(text.encode(), level=1))
 
 
-def _load(key: Sequence[str]) -> Blueprint | None:
-    entry = cache.load(_BLUEPRINTS, key)
-    if entry is None:
+def _load(key: bytes) -> Blueprint | None:
+    entry = cache.load(_BLUEPRINTS, _slot(key))
+    if entry is None or not entry.startswith(key):
         return None
-    rows, workspace_size, explanation = json.loads(entry)
+    rows, workspace_size, explanation = json.loads(zlib.decompress(entry.removeprefix(key)))
     launches, sources = [], {}
     for name, digest, method, geometry, template, numbers, maps in rows:
         if digest not in sources:
             if (source := cache.load(_SOURCES, [digest])) is None:
                 return None
-            sources[digest] = source.decode()
+            sources[digest] = sys.intern(source.decode())
         numbers = [Blank(*blank) for blank in numbers]
         maps = [(Blank(*blank), TensorMapShape(*shape)) for blank, shape in maps]
         launches.append(

@@ -40,6 +40,12 @@ class Launch(NamedTuple):
     numbers: Sequence[Blank]
     tensor_maps: Sequence[tuple[Blank, TensorMapShape]]
 
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}: {self.method}>"
+
+    def __hash__(self) -> int:
+        return hash((self.source, self.template))
+
 
 class _LoadedLaunch:
     def __init__(self, gpu: Gpu, launch: Launch, binary: bytes) -> None:

@@ -117,8 +117,24 @@ def test_another_graph_is_built_anew(change):
     assert outcome(layer()) != outcome(layer(**change))
 
 
-def test_the_two_zeros_are_different_constants():
-    assert outcome(layer(factor=0.0)) != outcome(layer(factor=-0.0))
+@pytest.mark.parametrize("factor", [0.0, math.nan])
+def test_the_sign_of_any_constant_counts(factor):
+    assert outcome(layer(factor=factor)) != outcome(layer(factor=-factor))
+
+
+def test_blueprints_replace_each_other_rather_than_pile_up(builds, tmp_path, monkeypatch):
+    monkeypatch.setattr(blueprint, "_SLOTS", 1)
+    first = outcome(layer(256))
+    assert outcome(layer(264)) != first
+    assert outcome(layer(256)) == first
+    assert len(builds) == 3
+    assert len([*(tmp_path / "cache" / "blueprints").iterdir()]) == 1
+
+
+def test_a_plans_kernels_print_briefly_and_can_be_keys():
+    (built,), (loaded,) = (compiled(layer()).kernels for _ in range(2))
+    assert repr(built) == repr(loaded) == f"<kernel {built.name}: {built.method}>"
+    assert hash(built) == hash(loaded)
 
 
 @pytest.mark.parametrize("card", [{"arch": "sm_80"}, {"processors": 2}, {"name": "another card"}], ids=str)
@@ -192,7 +208,7 @@ def new_process(monkeypatch):
 
 @pytest.mark.parametrize("package", [hg, hipgraph_hip], ids=["frontend", "backend"])
 def test_a_change_to_any_file_of_ours_builds_anew(builds, new_process, tmp_path, monkeypatch, package):
-    folder = tmp_path / "package"
+    folder = tmp_path / os.fsdecode(b"caf\xe9")  # A path need not be UTF-8.
     (folder / "kernels" / "__pycache__").mkdir(parents=True)
     monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
     file = folder / "kernels" / "map.hip"
