@@ -32,7 +32,7 @@ def run(
     """Run a graph and summarise its outputs, or run a bundle's cases against their golden tensors."""
     if out and out.suffix.lower() in (".npy", ".npz"):
         raise FormatError(f"--out writes safetensors, so {str(out)!r} would mislead; end the name in .safetensors")
-    for source in (file, *(inputs or ())):
+    for source in (file, *(inputs or ()), *(named.partition("=")[2] for named in inputs or ())):
         if out and os.path.realpath(out) == os.path.realpath(source):
             raise FormatError(f"--out would write the outputs over {str(source)!r}; give them a file of their own")
     if not os.path.isdir(file):  # noqa: PTH112, because Path.is_dir raises on a name that is too long

@@ -137,11 +137,13 @@ class Planted:
         ("--inputs x=pickle.npy", "not a whole .npy file of numbers"),
         ("--out y.npy", "end the name in .safetensors"),
         ("--inputs x.safetensors --random-missing --out ./x.safetensors", "over 'x.safetensors'"),
+        ("--inputs x=double.npy --out link", "over 'double.npy'"),
         ("--out no/y.safetensors", "cannot write 'no/y.safetensors'"),
     ],
 )
 def test_bad_input(hipgraph, options, message):
     np.save("double.npy", X.astype(np.float64))
+    Path("link").symlink_to("double.npy")
     np.save("pickle.npy", np.array([Planted()]))
     Path("cut.npy").write_bytes(Path("double.npy").read_bytes()[:-1])
     save_file({"x": X.astype(np.int16)}, "short.safetensors")
