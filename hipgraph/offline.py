@@ -53,8 +53,8 @@ class CompiledKernel(NamedTuple):
     blocks: int
     threads: int
     shared_memory: int
-    cluster: int
     """The dynamic bytes that a launch asks for."""
+    cluster: int
     arguments: Mapping[str, Any]
     """The layout and contents of its one argument, ready for JSON."""
     usage: Usage

@@ -4,6 +4,9 @@ import re
 
 import pytest
 
+from hipgraph.backend import Options
+from hipgraph_hip import NVIDIA
+from hipgraph_hip.target import Target
 from tests.hip.building import build
 from tests.matmuls import each_candidate, plain, swiglu
 
@@ -35,3 +38,9 @@ def test_an_epilogue_that_copies_its_sums_gets_no_crowded_tile():
 
     assert has_crowded_tile(3072)
     assert not has_crowded_tile(3001)
+
+
+def test_one_processor_still_gets_a_whole_cluster():
+    graph, card = plain(4096, 512, 4096, "bfloat16"), Target.named("sm_90a", 1)
+    for built in each_candidate(lambda: NVIDIA.build(graph._program, Options(), card)):
+        assert built.kernels[0].geometry.blocks == built.kernels[0].geometry.cluster

@@ -107,7 +107,7 @@ DEVICE void clear(Accumulator (&sums)[SLABS][TILE_N / 2]) {
 // fixed order, so every run gives the same bits.
 DEVICE void gather_splits(Accumulator (&sums)[SLABS][TILE_N / 2], u32 stages, int warp, u32 split, u32 splits) {
   constexpr int COUNT = SLABS * TILE_N / 2, WARP_BYTES = 32 * sizeof(sums), LANE_BYTES = 16;
-  static_assert(!MAY_SPLIT || CONSUMER_WARPS * WARP_BYTES <= Ring::BYTES);
+  static_assert(!MAY_SPLIT || (CONSUMER_WARPS + 1) * WARP_BYTES <= Ring::BYTES);  // as 3 splits round the warps up
   const u32 owner = warp % splits, slots = stages + (warp - owner) * WARP_BYTES + thread_index() % 32 * LANE_BYTES;
   auto place = [&](u32 from, int i) { return slots + from * WARP_BYTES + i / 4 * 32 * LANE_BYTES; };
   auto sum = [&](int i) -> Accumulator& { return sums[i / (TILE_N / 2)][i % (TILE_N / 2)]; };

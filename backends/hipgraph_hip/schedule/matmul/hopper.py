@@ -134,9 +134,10 @@ def _kernel(gemm: Gemm, operands: Operands, wgmma: Wgmma, target: Target, tile: 
     ]
     source = write_source(target, name, settings, arguments, expression, family)
     tiles = gemm.tile_count(tile.height, tile.n)
-    blocks = tiles * tile.splits if tile.splits > 1 else min(tiles, target.processors // tile.cluster) * tile.cluster
+    clusters = tiles if tile.splits > 1 else min(tiles, max(1, target.processors // tile.cluster))
+    cluster = tile.cluster * tile.splits
     shared_memory = stages * wgmma.stage_bytes(tile) + fixed_bytes(staging)
-    geometry = Geometry(blocks, (1 + CONSUMERS) * WARPGROUP_THREADS, shared_memory, tile.cluster * tile.splits)
+    geometry = Geometry(clusters * cluster, (1 + CONSUMERS) * WARPGROUP_THREADS, shared_memory, cluster)
     method = (
         f"Hopper {operands.title} loop, {wgmma}, {tile.m} x {tile.n} tiles, {stages}-stage"
         + ", consumers take turns" * (tile.takes_turns and tile.splits == 1)
