@@ -8,7 +8,7 @@ from hipgraph.backend import Options
 from hipgraph_hip import NVIDIA
 from hipgraph_hip.target import Target
 from tests.hip.building import build
-from tests.matmuls import each_candidate, plain, swiglu
+from tests.matmuls import broadcast_up, each_candidate, plain, swiglu
 
 
 def only_kernel(graph):
@@ -31,13 +31,14 @@ def test_four_kernels_keep_the_gpu_busy_at_any_length(make, k, n):
     assert all(kernel.geometry.blocks >= 48 for kernel in kernels.values())
 
 
-def test_an_epilogue_that_copies_its_sums_gets_no_crowded_tile():
-    def has_crowded_tile(n):
-        offered = each_candidate(lambda: only_kernel(plain(4096, 512, n, "bfloat16")))
+def test_an_epilogue_that_keeps_its_sums_gets_no_crowded_tile():
+    def has_crowded_tile(graph):
+        offered = each_candidate(lambda: only_kernel(graph))
         return any(re.search("128 x 192 tiles.*take turns", kernel.method) for kernel in offered)
 
-    assert has_crowded_tile(3072)
-    assert not has_crowded_tile(3001)
+    assert has_crowded_tile(plain(4096, 512, 3072, "bfloat16"))
+    assert not has_crowded_tile(plain(4096, 512, 3001, "bfloat16"))
+    assert not has_crowded_tile(broadcast_up(4096, 512, 3072, "bfloat16", copies=7))
 
 
 def test_one_processor_still_gets_a_whole_cluster():

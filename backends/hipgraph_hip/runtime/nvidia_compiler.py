@@ -12,7 +12,7 @@ from hipgraph_hip.target import Target
 
 INSTALL_HINT = "install hipgraph with its `nvidia` extra"
 
-_OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
+_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--minimal")
 _LIBRARY = "libnvrtc.so.13"
 
 

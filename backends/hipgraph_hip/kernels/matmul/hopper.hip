@@ -13,8 +13,9 @@ constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
 constexpr int FIRST_TURN_BARRIER = 1;  // 0 is __syncthreads
 
 // A tile's first multiply ignores the old sums, but the compiler cannot tell. Unless they are cleared, it keeps them
-// all through the epilogue, for which more than 128 leave no room. If k MAY_SPLIT, it even copies them in every stage.
-constexpr bool CLEARS_SUMS = PROMOTES || SLABS * TILE_N / 2 > 128 || MAY_SPLIT;
+// all through the epilogue, for which a crowded tile has no room. If k MAY_SPLIT, it even copies them in every stage.
+constexpr bool CLEARS_SUMS = PROMOTES || IS_CROWDED || MAY_SPLIT;
+static_assert(!(IS_CROWDED && HAS_COPIES));
 
 // Shared memory holds the stages, the epilogue's buffers, the ring's barriers, and each warp's own barrier.
 constexpr int BUFFERS_OFFSET = Ring::BYTES;

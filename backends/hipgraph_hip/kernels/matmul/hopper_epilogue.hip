@@ -13,6 +13,7 @@ constexpr int PATCH_COLUMN_BYTES = PATCH_BYTES / PATCH_COLUMNS;
 // A tile's sums are those of PRODUCTS matmuls side by side, which all end in the same TILE_COLUMNS.
 constexpr int TILE_COLUMNS = TILE_N / PRODUCTS, PATCH_SUMS = 2 * PATCH_PAIRS;
 constexpr int PATCHES_ACROSS = TILE_COLUMNS / PATCH_COLUMNS, PATCHES = SLABS * PATCHES_ACROSS;
+constexpr bool IS_CROWDED = SLABS * TILE_N / 2 > 128;  // with sums, among a thread's registers
 constexpr int STAGED = STAGED_INPUTS + STAGED_OUTPUTS;
 constexpr int WARP_BUFFER_BYTES = REGROUPS ? PATCH_ROWS * PATCH_COLUMNS * sizeof(Accumulator) : STAGED * PATCH_BYTES;
 
@@ -55,18 +56,34 @@ struct Epilogue {
     if (STAGED_INPUTS > 0 && lane == 0) request_inputs(0);
   }
 
-  DEVICE void finish(const Accumulator (&sums)[SLABS][TILE_N / 2]) {
-    _Pragma("unroll (UNROLLS_EPILOGUE ? PATCHES : 1)") for (int patch = 0; patch < PATCHES; ++patch) {
+  // Code for all of a crowded tile's patches would be slow to compile, so its slabs move up in turn, and are lost.
+  DEVICE void finish(Accumulator (&sums)[SLABS][TILE_N / 2]) {
+    if constexpr (!IS_CROWDED) {
+      finish_patches<PATCHES>(0, sums);
+    } else {
+      _Pragma("unroll 1") for (int slab = 0; slab < SLABS; ++slab) {
+        finish_patches<PATCHES_ACROSS>(slab * PATCHES_ACROSS, sums);
+        UNROLL for (int later = 1; later < SLABS; ++later) {
+          UNROLL for (int i = 0; i < TILE_N / 2; ++i) sums[later - 1][i] = sums[later][i];
+        }
+      }
+    }
+  }
+
+  // COUNT patches from `first_patch` on, which are the first in `sums`.
+  template <int COUNT>
+  DEVICE void finish_patches(int first_patch, const Accumulator (&sums)[SLABS][TILE_N / 2]) {
+    _Pragma("unroll (UNROLLS_EPILOGUE ? COUNT : 1)") for (int patch = 0; patch < COUNT; ++patch) {
       Accumulator products[PRODUCTS][PATCH_SUMS];
       UNROLL for (int which = 0; which < PRODUCTS; ++which) {
-        UNROLL for (int p = 0; p < PATCHES; ++p) {
+        UNROLL for (int p = 0; p < COUNT; ++p) {
           if (p != patch) continue;  // Registers cannot be indexed at run time.
           const int first = (which * PATCHES_ACROSS + p % PATCHES_ACROSS) * PATCH_SUMS;
           UNROLL for (int i = 0; i < PATCH_SUMS; ++i) products[which][i] = sums[p / PATCHES_ACROSS][first + i];
         }
         if constexpr (REGROUPS) regroup(products[which]);
       }
-      finish_patch(patch, products);
+      finish_patch(first_patch + patch, products);
       ++patches_done;
     }
   }
