@@ -132,6 +132,8 @@ WORKLOADS = [
         lambda x, w, b, u, r: functional.linear(x, w, b).sigmoid() * u + r,
         1.10,
         1.45,
+        # Sums as large as √K would saturate nearly every gate, which hides them from the check.
+        prepare=lambda x, w, *others: [x, w * w.shape[1] ** -0.5, *others],
     ),
     Workload(
         "swiglu",
