@@ -13,24 +13,24 @@ from hipgraph_hip.schedule.matmul.hopper_tiles import Tile, Wgmma, most_splits
 from hipgraph_hip.target import Target
 
 _TILES = [
-    Tile(128, 256, False, 2),
-    Tile(256, 128, False, 2),
-    Tile(128, 192, True, 2),
-    Tile(192, 128, True, 2),
-    Tile(128, 192, False, 2),
-    Tile(128, 128, True, 2),
-    Tile(128, 128, False, 1),
-    Tile(128, 64, False, 1),
-    Tile(64, 192, True, 1),
-    Tile(64, 64, True, 1),
+    Tile(128, 256, takes_turns=False, cluster=2),
+    Tile(256, 128, takes_turns=False, cluster=2),
+    Tile(128, 192, takes_turns=True, cluster=2),
+    Tile(192, 128, takes_turns=True, cluster=2),
+    Tile(128, 192, takes_turns=False, cluster=2),
+    Tile(128, 128, takes_turns=True, cluster=2),
+    Tile(128, 128, takes_turns=False, cluster=1),
+    Tile(128, 64, takes_turns=False, cluster=1),
+    Tile(64, 192, takes_turns=True, cluster=1),
+    Tile(64, 64, takes_turns=True, cluster=1),
 ]
 # Consumers that wait for each stage's multiplies cannot take turns.
 _WAITING_TILES = [
-    Tile(256, 192, False, 2),
-    Tile(256, 128, False, 2),
-    Tile(128, 192, False, 2),
-    Tile(128, 128, False, 2),
-    Tile(128, 64, False, 1),
+    Tile(256, 192, takes_turns=False, cluster=2),
+    Tile(256, 128, takes_turns=False, cluster=2),
+    Tile(128, 192, takes_turns=False, cluster=2),
+    Tile(128, 128, takes_turns=False, cluster=2),
+    Tile(128, 64, takes_turns=False, cluster=1),
 ]
 
 _MOST_DEFAULTS = 4
