@@ -43,8 +43,8 @@ def ranked_tiles(gemm: Gemm, wgmma: Wgmma, target: Target, staging: Staging, *, 
     """The default first."""
     problem = Problem.of(gemm, wgmma, target, staging)
     least_n = PANEL * gemm.group.product_count
-    # Each of these keeps some sums twice, or for longer.
-    needs_room = wgmma.promotes or staging.regroups or not staging.unrolls or gemm.tiled_batches < gemm.batches
+    keeps_sums = wgmma.promotes or staging.regroups or not staging.unrolls or gemm.tiled_batches < gemm.batches
+    needs_room = keeps_sums or not gemm.stores_whole_tiles  # in registers
 
     def suits(tile: Tile) -> bool:
         return tile.n % least_n == 0 and problem.stages(tile) > 1 and not (tile.is_crowded and needs_room)
