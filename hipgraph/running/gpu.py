@@ -9,10 +9,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hipgraph import arrays, layout, packing
+from hipgraph import arrays, layout
 from hipgraph.arrays import Description, Kind, kind_of
 from hipgraph.arrays.kind import Recognizer
-from hipgraph.backend import DeviceExecutable, Launcher, Placement
+from hipgraph.backend import DeviceExecutable, Launcher, Placement, declared_placements
 from hipgraph.data_types import Number
 from hipgraph.device import HOST
 from hipgraph.errors import BindingError
@@ -58,8 +58,7 @@ class GpuRunner(Runner):
                     outputs = [allocate()[0] for allocate in allocators]
                     self.execute(inputs, outputs, None, None)
                     return kind.finished(outputs, like)
-                fresh = {t: Placement(packing.as_bytes(t).strides, DEFAULT_ALIGNMENT) for t in self.program.outputs}
-                launcher = self.executable.specialize(_placements(found) | fresh, ())
+                launcher = self.executable.specialize(declared_placements(self.program) | _placements(found), ())
                 leader = next(index for index, value in enumerate(inputs) if value is like)
                 recognize = kind.recognizer(inputs) if len(found) == len(inputs) else None
                 route = self._remember(key, _Route(launcher, kind, allocators, leader, recognize))

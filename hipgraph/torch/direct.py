@@ -12,9 +12,9 @@ import torch
 from hipgraph import layout, recording
 from hipgraph.arrays.kind import Recognizer
 from hipgraph.arrays.torch_arrays import KIND
-from hipgraph.backend import DeviceExecutable, Placement
+from hipgraph.backend import DeviceExecutable, declared_placements
 from hipgraph.plan import Plan
-from hipgraph.tensor import DEFAULT_ALIGNMENT, Tensor
+from hipgraph.tensor import Tensor
 from hipgraph.torch.nodes import Form
 
 Run = Callable[..., Sequence[torch.Tensor]]
@@ -33,8 +33,8 @@ def launching_directly(
     """
     executable, program = plan._executable, plan._signature.program
     assert isinstance(executable, DeviceExecutable)
-    placements = {t: Placement(t.strides, DEFAULT_ALIGNMENT) for t in (*program.inputs, *program.outputs)}
-    launcher = executable.specialize(placements, [(t, program.inputs[place]) for t, place in written_over.items()])
+    in_place = [(t, program.inputs[place]) for t, place in written_over.items()]
+    launcher = executable.specialize(declared_placements(program), in_place)
     device, size = executable.device, launcher.workspace_size
     fresh = iter(range(len(forms), len(forms) + len(program.outputs)))
     places = [written_over[t] if t in written_over else next(fresh) for t in program.outputs]
