@@ -43,8 +43,9 @@ class Autotuner:
         kernels = [candidate() for candidate in candidates]
         if len(kernels) == 1:
             return kernels[0]
-        layouts = [(array.dims, array.strides) for array in group.arrays], [kernel.geometry for kernel in kernels]
-        key = [self.gpu.name, self.compiler.identity(self.gpu.target), repr(layouts), *(k.source for k in kernels)]
+        layouts = [(array.dims, array.strides) for array in group.arrays]
+        sizes = repr((layouts, [kernel.geometry for kernel in kernels]))
+        key = [self.gpu.name, self.compiler.identity(self.gpu.target), sizes, *(k.source for k in kernels)]
         try:
             return kernels[int(cached("tuning", key, lambda: b"%d" % self._fastest(group, kernels)))]
         except _NoRoomError as error:

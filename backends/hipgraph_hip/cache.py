@@ -53,15 +53,15 @@ def compile_all(compiler: Compiler, target: Target, sources: Sequence[str]) -> l
     def compiled(source: str) -> bytes:
         if (os.environ.get("HIPGRAPH_FORBID_COMPILE") or "0") != "0":
             raise _miss(identity, target, source)
-        return compiler.compile(source, target)
+        binary = compiler.compile(source, target)
+        store(_KERNELS, _key(identity, target, source), binary)
+        return binary
 
-    def binary(source: str) -> bytes:
-        return cached(_KERNELS, _key(identity, target, source), lambda: compiled(source))
-
-    binaries = {source: load(_KERNELS, _key(identity, target, source)) or b"" for source in dict.fromkeys(sources)}
-    missing = [source for source, found in binaries.items() if not found]
+    distinct = dict.fromkeys(sources)
+    binaries = {source: found for source in distinct if (found := load(_KERNELS, _key(identity, target, source)))}
+    missing = [source for source in distinct if source not in binaries]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        binaries.update(zip(missing, pool.map(binary, missing), strict=True))
+        binaries.update(zip(missing, pool.map(compiled, missing), strict=True))
     return [binaries[source] for source in sources]
 
 
