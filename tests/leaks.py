@@ -9,6 +9,7 @@ from tests.tools import TESTS_ALL
 CALLS, PLANS = (10_000, 1_000) if TESTS_ALL else (500, 30)
 _SLACK_BYTES = 12 * 1024
 """For tables that happen to be larger at the second look. One small object for each call comes to more."""
+_NAMES_THAT_RENEW_THE_TABLE = 200_000
 
 
 def assert_no_host_leak(use, count, *, warm_up):
@@ -23,6 +24,9 @@ def assert_no_host_leak(use, count, *, warm_up):
 
     tracemalloc.start()
     try:
+        # Python now and then replaces its table of interned strings. Only one that is traced counts when it is freed.
+        for number in range(_NAMES_THAT_RENEW_THE_TABLE):
+            sys.intern(f"name {number}")
         before = in_use_after(range(warm_up))
         growth = in_use_after(range(warm_up, warm_up + count)) - before
         assert growth < _SLACK_BYTES, (growth, tracemalloc.take_snapshot().statistics("lineno")[:5])
